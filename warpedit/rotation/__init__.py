@@ -1,0 +1,1 @@
+"""WaRP for any torch model: layer views, bases, importance, masks and folding."""

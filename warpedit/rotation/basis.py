@@ -1,0 +1,153 @@
+"""Streamed statistics of each layer's inputs, and the eigenbases that they give."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from warpedit.errors import WarpeditError
+from warpedit.limits import MAX_BASIS_BYTES
+from warpedit.progress import track
+from warpedit.rotation.batches import Batch, LossFunction
+from warpedit.rotation.capture import Call, watching, with_gradients
+from warpedit.rotation.subspace import Subspace
+from warpedit.rotation.views import Layer
+from warpedit.runtime import full_precision
+
+Rank = Literal["compact", "full"] | int | float
+OutputBasis = Literal["identity", "gradient"]
+Reduce = Callable[[Tensor], Tensor]  # sums a tensor over processes
+
+_COMPACT_SHARE = 1 / 8
+_LEAST_COMPACT_RANK = 32
+_PATCHES_PER_IMAGE = 64  # neighbouring patches overlap, so a compact basis learns little from more
+_WIDEST_EXACT = 1024
+
+
+def resolve_rank(rank: Rank, d: int) -> int:
+    """How many columns of the basis to keep for inputs of width `d`."""
+    if rank == "full":
+        return d
+    if rank == "compact":
+        return min(d, max(_LEAST_COMPACT_RANK, math.ceil(d * _COMPACT_SHARE)))
+    if type(rank) is int and rank >= 1:
+        return min(d, rank)
+    if type(rank) is float and 0 < rank <= 1:
+        return math.ceil(d * rank)
+    raise WarpeditError(
+        f"rank is {rank!r}. Use 'compact', 'full', a number of columns, or a share between 0.0 and 1.0."
+    )
+
+
+class SecondMoment:
+    """The running sum of xᵀx over rows x, for its leading eigenvectors.
+
+    For a few eigenvectors of a wide layer, only the product with a fixed random matrix Ω is kept. That costs
+    d × 2·rank instead of d × d, and the Nyström approximation recovers the eigenvectors from it.
+    """
+
+    def __init__(self, groups: int, d: int, rank: int, like: Tensor) -> None:
+        self.rank = rank
+        self.sum = like.new_zeros((groups, d, self.width(d, rank)), dtype=_working_dtype(like))
+        self.probe = None
+        if self.sum.shape[-1] < d:
+            self.probe = torch.randn(d, 2 * rank, generator=torch.Generator().manual_seed(0)).to(self.sum)
+
+    @staticmethod
+    def width(d: int, rank: int) -> int:
+        return 2 * rank if d > _WIDEST_EXACT and 4 * rank <= d else d
+
+    def update(self, rows: Tensor) -> None:
+        with full_precision(rows.device):
+            rows = rows.to(self.sum.dtype)
+            self.sum.baddbmm_(rows.mT, rows if self.probe is None else rows @ self.probe)
+
+    def eigenvectors(self) -> Tensor:
+        """(groups, d, rank), orthonormal, strongest first."""
+        if self.probe is None:
+            # float64 costs twice the time, and only narrow layers are cheap enough not to care.
+            moment = self.sum.double() if self.sum.shape[-1] <= _WIDEST_EXACT else self.sum
+            vectors = torch.linalg.eigh(moment).eigenvectors.flip(-1)[..., : self.rank]
+            return vectors.to(self.sum.dtype).contiguous()
+        # With Y = CΩ = QR, C ≈ Y (ΩᵀY)⁺ Yᵀ = Q [R (ΩᵀY)⁺ Rᵀ] Qᵀ.
+        Q, R = torch.linalg.qr(self.sum)
+        R = R.double()
+        core = R @ torch.linalg.pinv((self.probe.T @ self.sum).double(), rtol=1e-6, hermitian=True) @ R.mT
+        vectors = torch.linalg.eigh(core).eigenvectors.flip(-1)[..., : self.rank]
+        return Q @ vectors.to(Q.dtype)
+
+
+def check_basis_memory(layers: Sequence[Layer], rank: Rank, output_basis: OutputBasis = "identity") -> None:
+    floats = 0
+    for layer in layers:
+        view = layer.view
+        floats += view.groups * view.d * SecondMoment.width(view.d, resolve_rank(rank, view.d))
+        floats += view.groups * view.out**2 if output_basis == "gradient" else 0
+    if 4 * floats > MAX_BASIS_BYTES:
+        raise WarpeditError(
+            f"The bases of these layers need {4 * floats / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_BASIS_BYTES / 2**30:g} GiB. Choose fewer layers or a lower rank."
+        )
+
+
+def fit_subspaces(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Iterable[Batch],
+    *,
+    rank: Rank = "compact",
+    output_basis: OutputBasis = "identity",
+    loss_fn: LossFunction | None = None,
+    reduce: Reduce = lambda tensor: tensor,
+) -> dict[str, Subspace]:
+    """A subspace with an empty mask for each layer that `batches` reach, in one pass over them."""
+    check_basis_memory(layers, rank, output_basis)
+    gradients = output_basis == "gradient"
+    most_patches = None if rank == "full" else _PATCHES_PER_IMAGE
+    inputs, outputs = {}, {}
+    for layer in layers:
+        view = layer.view
+        inputs[layer.name] = SecondMoment(view.groups, view.d, resolve_rank(rank, view.d), layer.weight)
+        if gradients:
+            outputs[layer.name] = SecondMoment(view.groups, view.out, view.out, layer.weight)
+    reached = dict.fromkeys(inputs, 0)
+
+    def observe(batch: Batch) -> None:
+        calls = []
+
+        def on_call(call: Call) -> None:
+            reached[call.layer.name] += 1
+            inputs[call.layer.name].update(batch.without_padding(call.inputs(most_patches)))
+            if gradients:
+                calls.append(call)
+
+        with watching(model, layers, on_call, gradients=gradients):
+            result = batch.loss(model, loss_fn) if gradients else batch.run(model)
+        for call, rows in with_gradients(calls, result):
+            outputs[call.layer.name].update(batch.without_padding(rows))
+
+    for batch in batches:
+        observe(batch)
+
+    spaces = {}
+    for layer in track(layers, "Finding bases"):
+        device = layer.weight.device
+        if reduce(torch.tensor(reached[layer.name], device=device)):
+            U = _solve(inputs.pop(layer.name), layer, reduce)
+            V = _solve(outputs.pop(layer.name), layer, reduce) if gradients else None
+            spaces[layer.name] = Subspace(layer.view, U, V, device)
+    return spaces
+
+
+def _solve(moment: SecondMoment, layer: Layer, reduce: Reduce) -> Tensor:
+    moment.sum = reduce(moment.sum)
+    if not moment.sum.isfinite().all():
+        raise WarpeditError(f"{layer.name} saw NaN or infinite values. Check the calibration data.")
+    with full_precision(moment.sum.device):
+        return moment.eigenvectors()
+
+
+def _working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)

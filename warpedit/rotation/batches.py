@@ -1,0 +1,86 @@
+"""Whatever a loader yields, as a model call and a loss."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from warpedit.errors import WarpeditError
+from warpedit.progress import track
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    labels: Any
+
+    def run(self, model: nn.Module) -> Any:
+        return model(*self.args, **self.kwargs)
+
+    def loss(self, model: nn.Module, loss_fn: LossFunction | None) -> Tensor:
+        """`loss_fn(outputs, labels)`, the model's own loss, or cross-entropy, in that order of choice."""
+        if loss_fn is not None:
+            return loss_fn(self.run(model), self.labels)
+        if self.labels is not None and "labels" in inspect.signature(model.forward).parameters:
+            # A transformers model knows how its labels line up; a language model shifts them by one.
+            outputs = model(*self.args, **self.kwargs, labels=self.labels)
+            if getattr(outputs, "loss", None) is not None:
+                return outputs.loss
+        else:
+            outputs = self.run(model)
+        return self._cross_entropy(outputs)
+
+    def without_padding(self, rows: Tensor) -> Tensor:
+        """`rows` (groups, n, width) less the padding tokens, where there is one row for each token."""
+        mask = self.kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel() == rows.shape[1]:
+            return rows[:, mask.flatten().bool()]
+        return rows
+
+    def _cross_entropy(self, outputs: Any) -> Tensor:
+        logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+        logits = logits[0] if isinstance(logits, tuple) else logits
+        if not isinstance(logits, Tensor):
+            raise WarpeditError(
+                f"The model returned a {type(outputs).__name__} with no logits, so cross-entropy cannot "
+                "score it. Pass loss_fn=lambda outputs, labels: ..."
+            )
+        if logits.ndim != 3:  # classes come second, as torch expects
+            return F.cross_entropy(logits.float(), logits.argmax(1) if self.labels is None else self.labels)
+        logits = logits.flatten(0, 1).float()  # (batch, tokens, classes)
+        if self.labels is not None:
+            return F.cross_entropy(logits, self.labels.flatten())
+        logits = self.without_padding(logits[None])[0]
+        return F.cross_entropy(logits, logits.argmax(1))
+
+
+def read_batches(loader: Iterable[Any], like: Tensor, task: str) -> Iterator[Batch]:
+    """The loader's items on the device of `like`, with floating inputs in its dtype."""
+    for item in track(loader, task):
+        labels = None
+        if isinstance(item, (tuple, list)) and len(item) in (1, 2):
+            item, labels = item[0], item[1] if len(item) == 2 else None
+        if isinstance(labels, Tensor):
+            labels = labels.to(like.device)
+        if isinstance(item, Tensor):
+            yield Batch((_moved(item, like),), {}, labels)
+        elif isinstance(item, Mapping):
+            kwargs = {key: _moved(value, like) for key, value in item.items()}
+            yield Batch((), kwargs, kwargs.pop("labels", kwargs.pop("label", labels)))
+        else:
+            raise WarpeditError(
+                f"The loader gave a {type(item).__name__}. It must yield tensors, (inputs, labels) pairs "
+                "or dicts for model(**batch)."
+            )
+
+
+def _moved(value: Any, like: Tensor) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)

@@ -1,0 +1,44 @@
+"""One layer's rotated space: its bases, and which coordinates in them are frozen."""
+
+import torch
+from torch import Tensor, nn
+
+from warpedit.rotation.views import View
+
+
+class Subspace(nn.Module):
+    """The coordinates Vᵀ W U of a weight W (groups, out, d), and the mask over them.
+
+    U is (groups, d, rank), V is (groups, out, out) and `mask` is (groups, out, rank). None stands for an
+    identity basis. Directions outside U's columns have no coordinates and are always free.
+    """
+
+    U: Tensor | None
+    V: Tensor | None
+    mask: Tensor
+
+    def __init__(self, view: View, U: Tensor | None, V: Tensor | None, device: torch.device) -> None:
+        super().__init__()
+        self.view = view
+        self.rank = view.d if U is None else U.shape[-1]
+        self.register_buffer("U", U)
+        self.register_buffer("V", V)
+        self.register_buffer("mask", torch.zeros(view.groups, view.out, self.rank, device=device).bool())
+
+    def coordinates(self, matrix: Tensor) -> Tensor:
+        matrix = matrix if self.U is None else matrix @ self.U
+        return matrix if self.V is None else self.V.mT @ matrix
+
+    def matrix(self, coordinates: Tensor) -> Tensor:
+        """V W̃ Uᵀ, the inverse of `coordinates` within the span of U."""
+        coordinates = coordinates if self.V is None else self.V @ coordinates
+        return coordinates if self.U is None else coordinates @ self.U.mT
+
+    def free_part(self, change: Tensor) -> Tensor:
+        """`change`, shaped like the weight, less its frozen coordinates: G − V (M ⊙ Vᵀ G U) Uᵀ."""
+        matrix = self.view.matrix(change)
+        return self.view.weight(matrix - self.matrix(self.coordinates(matrix).mul_(self.mask)))
+
+    @property
+    def basis_bytes(self) -> int:
+        return sum(basis.nbytes for basis in (self.U, self.V) if basis is not None)

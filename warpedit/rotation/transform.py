@@ -1,0 +1,152 @@
+"""The public life cycle: rotate, protect, train in any loop, fold."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar, get_args
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from warpedit.errors import WarpeditError
+from warpedit.rotation.basis import OutputBasis, Rank, fit_subspaces
+from warpedit.rotation.batches import Batch, LossFunction, read_batches
+from warpedit.rotation.coordinates import RotatedChange, attach, detach, rotated_layers
+from warpedit.rotation.importance import gradient_scores
+from warpedit.rotation.masks import check_fraction, top_masks
+from warpedit.rotation.selection import UNREACHED, refuse, select_layers
+from warpedit.rotation.summary import RotationSummary, summarise
+from warpedit.rotation.views import Layer
+from warpedit.runtime import uncompiled
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+_NOTES = "_warpedit_rotation"
+
+
+@dataclass(frozen=True)
+class _Notes:
+    """What folding must give back. It lives on the model, so that deep copies carry their own."""
+
+    trainable: list[nn.Parameter]
+    skipped: dict[str, str]
+
+
+def rotate_model(
+    model: Model,
+    layers: str | Sequence[str],
+    calib_loader: Iterable[Any],
+    *,
+    rank: Rank = "compact",
+    output_basis: OutputBasis = "identity",
+    loss_fn: LossFunction | None = None,
+) -> Model:
+    """Rotate `layers` into the eigenbasis of their inputs, in place. Outputs do not change.
+
+    Everything else is frozen, BatchNorm statistics included, until `fold_model`. A failed call leaves the
+    model as it was.
+
+    Args:
+        layers: Module names or globs, or "auto" for the last blocks. A container selects the layers in it.
+        calib_loader: Tensors, `(inputs, labels)` pairs, or dicts for `model(**batch)`. Read once.
+        rank: "compact" keeps an eighth of the basis, "full" is the paper's; an int is a number of columns
+            and a float a share of them.
+        output_basis: V is the "identity", or the eigenbasis of the output "gradient".
+        loss_fn: The loss for `output_basis="gradient"`, as in `protect`.
+    """
+    plain = uncompiled(model)
+    if rotated_layers(plain):
+        raise WarpeditError("This model is already rotated. Call fold_model(model) first.")
+    if output_basis not in get_args(OutputBasis):
+        raise WarpeditError(f"output_basis is {output_basis!r}. Use 'identity' or 'gradient'.")
+    first, batches = _batches(plain, calib_loader, "Gathering statistics")
+    selection = select_layers(plain, layers, first)
+    spaces = fit_subspaces(
+        plain, selection.layers, batches, rank=rank, output_basis=output_basis, loss_fn=loss_fn
+    )
+    refuse({layer.name: UNREACHED for layer in selection.layers if layer.name not in spaces})
+    for name, reason in selection.skipped.items():
+        logger.warning("Skipped %s: %s", name, reason)
+
+    setattr(plain, _NOTES, _Notes([p for p in plain.parameters() if p.requires_grad], selection.skipped))
+    plain.requires_grad_(False)
+    plain.zero_grad()  # an optimizer steps any parameter that still has a gradient, frozen or not
+    for layer in selection.layers:
+        attach(layer, spaces[layer.name])
+    for module in plain.modules():
+        if isinstance(module, _NormBase) and module.track_running_stats:
+            module.register_forward_pre_hook(_hold_statistics)
+    return model
+
+
+def protect(
+    model: nn.Module, loader: Iterable[Any], fraction: float = 0.1, *, loss_fn: LossFunction | None = None
+) -> RotationSummary:
+    """Freeze the `fraction` of rotated weights that matter most on `loader`. Masks accumulate over calls.
+
+    `loss_fn(outputs, labels)` returns a scalar; `labels` is None when the loader gives none. The default is
+    cross-entropy, on the model's own predictions when there are no labels.
+    """
+    check_fraction(fraction)
+    plain = uncompiled(model)
+    rotated = _rotated(plain)
+    spaces = {layer.name: change.space for layer, change in rotated}
+    _, batches = _batches(plain, loader, "Scoring")
+    probes = ((partial(batch.loss, plain, loss_fn), 1) for batch in batches)
+    scores = gradient_scores(plain, [layer for layer, _ in rotated], spaces, probes)
+    if not any(score.any() for score in scores.values()):
+        raise WarpeditError("The loss has no gradient in any rotated layer, so nothing can be ranked.")
+    masks = top_masks(scores, spaces, fraction)
+    for layer, change in rotated:
+        change.freeze(masks[layer.name])
+    return rotation_summary(model)
+
+
+def fold_model(model: Model) -> Model:
+    """Fold W = V W̃ Uᵀ back in place: plain layers, the original state-dict keys, and nothing frozen anew."""
+    plain = uncompiled(model)
+    for layer, change in _rotated(plain):
+        detach(layer, change)
+    for module in plain.modules():
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is _hold_statistics:
+                del module._forward_pre_hooks[key]
+                module.training = plain.training
+        if notes := vars(module).pop(_NOTES, None):
+            for parameter in notes.trainable:
+                parameter.requires_grad_(True)
+    return model
+
+
+def rotation_summary(model: nn.Module) -> RotationSummary:
+    """The size, rank and frozen share of each rotated layer. Print it for a table."""
+    plain = uncompiled(model)
+    notes = vars(plain).get(_NOTES)
+    spaces = {layer.name: change.space for layer, change in _rotated(plain)}
+    return summarise(spaces, notes.skipped if notes else {})
+
+
+def _hold_statistics(module: nn.Module, _: Any) -> None:
+    # Training loops call model.train(), which would let running statistics drift.
+    module.training = False
+
+
+def _rotated(model: nn.Module) -> list[tuple[Layer, RotatedChange]]:
+    if found := rotated_layers(model):
+        return found
+    raise WarpeditError("This model has no rotated layers. Call rotate_model(model, layers, loader) first.")
+
+
+def _batches(model: nn.Module, loader: Iterable[Any], task: str) -> tuple[Batch, Iterator[Batch]]:
+    """The first batch, and all batches including it."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), None)
+    if like is None:
+        raise WarpeditError("The model has no floating-point parameters; quantised layers cannot be rotated.")
+    batches = read_batches(loader, like, task)
+    first = next(batches, None)
+    if first is None:
+        raise WarpeditError("The loader is empty. It must yield at least one batch.")
+    return first, chain([first], batches)
