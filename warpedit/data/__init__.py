@@ -1,0 +1,1 @@
+"""Folders, tables and in-memory images as named photos."""
