@@ -23,6 +23,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def listing(items: Iterable[object]) -> str:
+def listing(items: Iterable[object], most: int | None = None) -> str:
     """One indented line for each item, to follow a colon."""
-    return "".join(f"\n  {item}" for item in items)
+    lines = list(items)
+    if most is not None and len(lines) > most:
+        lines[most:] = [f"... and {len(lines) - most} more"]
+    return "".join(f"\n  {line}" for line in lines)

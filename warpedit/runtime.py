@@ -35,6 +35,14 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Stop cuDNN from rounding convolutions to TF32, which would set predictions apart from the export's."""
+    cudnn = torch.backends.cudnn
+    with cudnn.flags(cudnn.enabled, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False):
+        yield
+
+
 def full_precision(device: torch.device) -> torch.autocast:
     """A context that undoes any surrounding autocast."""
     return torch.autocast(device.type, enabled=False)

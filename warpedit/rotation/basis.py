@@ -30,12 +30,11 @@ def resolve_rank(rank: Rank, d: int) -> int:
     """How many columns of the basis to keep for inputs of width `d`."""
     if rank == "full":
         return d
-    if rank == "compact":
-        return min(d, max(_LEAST_COMPACT_RANK, math.ceil(d * _COMPACT_SHARE)))
+    rank = _COMPACT_SHARE if rank == "compact" else rank
     if type(rank) is int and rank >= 1:
         return min(d, rank)
     if type(rank) is float and 0 < rank <= 1:
-        return math.ceil(d * rank)
+        return min(d, max(_LEAST_COMPACT_RANK, math.ceil(d * rank)))
     raise WarpeditError(
         f"rank is {rank!r}. Use 'compact', 'full', a number of columns, or a share between 0.0 and 1.0."
     )
@@ -68,15 +67,22 @@ class SecondMoment:
         """(groups, d, rank), orthonormal, strongest first."""
         if self.probe is None:
             # float64 costs twice the time, and only narrow layers are cheap enough not to care.
-            moment = self.sum.double() if self.sum.shape[-1] <= _WIDEST_EXACT else self.sum
-            vectors = torch.linalg.eigh(moment).eigenvectors.flip(-1)[..., : self.rank]
-            return vectors.to(self.sum.dtype).contiguous()
+            moment = self.sum.cpu().double() if self.sum.shape[-1] <= _WIDEST_EXACT else self.sum
+            return _leading(moment, self.rank).to(self.sum).contiguous()
         # With Y = CΩ = QR, C ≈ Y (ΩᵀY)⁺ Yᵀ = Q [R (ΩᵀY)⁺ Rᵀ] Qᵀ.
         Q, R = torch.linalg.qr(self.sum)
-        R = R.double()
-        core = R @ torch.linalg.pinv((self.probe.T @ self.sum).double(), rtol=1e-6, hermitian=True) @ R.mT
-        vectors = torch.linalg.eigh(core).eigenvectors.flip(-1)[..., : self.rank]
-        return Q @ vectors.to(Q.dtype)
+        R, inner = R.cpu().double(), (self.probe.T @ self.sum).cpu().double()
+        core = R @ torch.linalg.pinv(inner, rtol=1e-6, hermitian=True) @ R.mT
+        return Q @ _leading(core, self.rank).to(Q)
+
+
+def _leading(moment: Tensor, count: int) -> Tensor:
+    # Inputs that are always zero, such as padding, give many equal eigenvalues, on which LAPACK can fail to
+    # converge. A ramp at the level of rounding error sets them apart.
+    diagonal = moment.diagonal(dim1=-2, dim2=-1)
+    ramp = torch.linspace(16, 8, diagonal.shape[-1]).to(moment) * torch.finfo(moment.dtype).eps
+    separated = moment.diagonal_scatter(diagonal + ramp * diagonal.mean(-1, keepdim=True), dim1=-2, dim2=-1)
+    return torch.linalg.eigh(separated).eigenvectors[..., -count:].flip(-1)
 
 
 def check_basis_memory(layers: Sequence[Layer], rank: Rank, output_basis: OutputBasis = "identity") -> None:
@@ -100,17 +106,22 @@ def fit_subspaces(
     rank: Rank = "compact",
     output_basis: OutputBasis = "identity",
     loss_fn: LossFunction | None = None,
+    weighted: bool = False,
     reduce: Reduce = lambda tensor: tensor,
 ) -> dict[str, Subspace]:
-    """A subspace with an empty mask for each layer that `batches` reach, in one pass over them."""
+    """A subspace with an empty mask for each layer that `batches` reach, in one pass over them.
+
+    If `weighted`, each input counts by the length of the gradient at its output. A transformer's class token
+    is one row in hundreds, and would otherwise leave no trace in a compact basis.
+    """
     check_basis_memory(layers, rank, output_basis)
-    gradients = output_basis == "gradient"
+    gradients = weighted or output_basis == "gradient"
     most_patches = None if rank == "full" else _PATCHES_PER_IMAGE
     inputs, outputs = {}, {}
     for layer in layers:
         view = layer.view
         inputs[layer.name] = SecondMoment(view.groups, view.d, resolve_rank(rank, view.d), layer.weight)
-        if gradients:
+        if output_basis == "gradient":
             outputs[layer.name] = SecondMoment(view.groups, view.out, view.out, layer.weight)
     reached = dict.fromkeys(inputs, 0)
 
@@ -119,14 +130,19 @@ def fit_subspaces(
 
         def on_call(call: Call) -> None:
             reached[call.layer.name] += 1
-            inputs[call.layer.name].update(batch.without_padding(call.inputs(most_patches)))
+            if not weighted:
+                inputs[call.layer.name].update(batch.without_padding(call.inputs(most_patches)))
             if gradients:
                 calls.append(call)
 
         with watching(model, layers, on_call, gradients=gradients):
             result = batch.loss(model, loss_fn) if gradients else batch.run(model)
         for call, rows in with_gradients(calls, result):
-            outputs[call.layer.name].update(batch.without_padding(rows))
+            if weighted:
+                weights = rows.norm(dim=(0, 2))[:, None]
+                inputs[call.layer.name].update(batch.without_padding(call.inputs() * weights))
+            if outputs:
+                outputs[call.layer.name].update(batch.without_padding(rows))
 
     for batch in batches:
         observe(batch)
@@ -136,7 +152,7 @@ def fit_subspaces(
         device = layer.weight.device
         if reduce(torch.tensor(reached[layer.name], device=device)):
             U = _solve(inputs.pop(layer.name), layer, reduce)
-            V = _solve(outputs.pop(layer.name), layer, reduce) if gradients else None
+            V = _solve(outputs.pop(layer.name), layer, reduce) if layer.name in outputs else None
             spaces[layer.name] = Subspace(layer.view, U, V, device)
     return spaces
 

@@ -20,7 +20,7 @@ from warpedit.runtime import evaluating
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
-    F.linear: ("input", "weight"),
+    F.linear: ("input", "weight", "bias"),
     torch.addmm: ("bias", "input", "weight"),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONV_ARGUMENTS),
 }
@@ -97,7 +97,7 @@ def watching(
         if any(module._compiled_call_impl is not None for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for context in (evaluating(model), torch.set_grad_enabled(gradients), parametrize.cached()):
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         yield stack.enter_context(Capture(layers, on_call, gradients))
 
 

@@ -61,9 +61,7 @@ def select_layers(model: nn.Module, patterns: str | Sequence[str], example: Batc
 
 def refuse(reasons: dict[str, str]) -> None:
     if reasons:
-        raise WarpeditError(
-            f"These layers cannot be rotated; leave them out, or use layers='auto':{_reasons(reasons)}"
-        )
+        raise WarpeditError(f"These layers cannot be rotated; leave them out, or use layers='auto':{_reasons(reasons)}")
 
 
 def _reasons(reasons: dict[str, str]) -> str:

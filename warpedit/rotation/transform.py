@@ -53,7 +53,7 @@ def rotate_model(
         layers: Module names or globs, or "auto" for the last blocks. A container selects the layers in it.
         calib_loader: Tensors, `(inputs, labels)` pairs, or dicts for `model(**batch)`. Read once.
         rank: "compact" keeps an eighth of the basis, "full" is the paper's; an int is a number of columns
-            and a float a share of them.
+            and a float a share of them. A share never gives fewer than 32.
         output_basis: V is the "identity", or the eigenbasis of the output "gradient".
         loss_fn: The loss for `output_basis="gradient"`, as in `protect`.
     """
@@ -64,9 +64,7 @@ def rotate_model(
         raise WarpeditError(f"output_basis is {output_basis!r}. Use 'identity' or 'gradient'.")
     first, batches = _batches(plain, calib_loader, "Gathering statistics")
     selection = select_layers(plain, layers, first)
-    spaces = fit_subspaces(
-        plain, selection.layers, batches, rank=rank, output_basis=output_basis, loss_fn=loss_fn
-    )
+    spaces = fit_subspaces(plain, selection.layers, batches, rank=rank, output_basis=output_basis, loss_fn=loss_fn)
     refuse({layer.name: UNREACHED for layer in selection.layers if layer.name not in spaces})
     for name, reason in selection.skipped.items():
         logger.warning("Skipped %s: %s", name, reason)

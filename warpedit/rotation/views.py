@@ -75,9 +75,7 @@ def _is_transformers_conv1d(module: nn.Module) -> bool:
     return any(c.__name__ == "Conv1D" and c.__module__.startswith("transformers") for c in type(module).mro())
 
 
-def patch_rows(
-    x: Tensor, view: View, stride: Any, padding: Any, dilation: Any, most: int | None = None
-) -> Tensor:
+def patch_rows(x: Tensor, view: View, stride: Any, padding: Any, dilation: Any, most: int | None = None) -> Tensor:
     """The patches that a convolution call multiplies by its weight: (groups, batch × positions, d).
 
     With `most`, that many positions are taken from each image. They are the same for every image, so the
@@ -100,7 +98,8 @@ def patch_rows(
     grid = x.shape[1 : 1 + dims]
     if most is not None and math.prod(grid) > most:
         chosen = torch.randperm(math.prod(grid), generator=torch.Generator().manual_seed(0))[:most]
-        x = x[(slice(None), *torch.unravel_index(chosen.to(x.device), grid))]
+        positions: Any = torch.unravel_index(chosen.to(x.device), grid)
+        x = x[:, *positions]
     return x.reshape(-1, view.groups, view.d).transpose(0, 1)
 
 

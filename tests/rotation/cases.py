@@ -1,0 +1,93 @@
+"""One table of layers and small models feeds every test of the transform."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from timm.layers import Conv2dSame
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tests.builders import tiny_timm
+
+CLASSES = 4
+
+
+class Reader(nn.Module):
+    """Reads its child's weight itself, as BEiT's attention does."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(6, 8)
+
+    def forward(self, x):
+        return F.linear(x, weight=self.inner.weight, bias=self.inner.bias)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.inner(self.inner(x).tanh())
+
+
+@dataclass
+class Case:
+    build: Any
+    shape: tuple
+    layers: Any = "0"
+
+    def model(self):
+        torch.manual_seed(0)
+        first = self.build()
+        if self.layers != "0":
+            return first.double().eval()
+        model = nn.Sequential(first, nn.ReLU(inplace=True), nn.Flatten(), nn.LazyLinear(CLASSES)).eval()
+        model(torch.zeros(2, *self.shape))
+        return model.double()
+
+    def batches(self, seed=0, count=2):
+        generator = torch.Generator().manual_seed(seed)
+        return [
+            (
+                torch.randn(6, *self.shape, generator=generator).double(),
+                torch.randint(CLASSES, (6,), generator=generator),
+            )
+            for _ in range(count)
+        ]
+
+
+IMAGE = (4, 7, 8)
+CASES = {
+    "linear": Case(lambda: nn.Linear(6, 8), (6,)),
+    "tokens": Case(lambda: nn.Linear(6, 8, bias=False), (3, 6)),
+    "conv": Case(lambda: nn.Conv2d(4, 6, 3, padding=1), IMAGE),
+    "strided": Case(lambda: nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(0, 1)), IMAGE),
+    "grouped": Case(lambda: nn.Conv2d(4, 6, 3, groups=2), IMAGE),
+    "depthwise": Case(lambda: nn.Conv2d(4, 4, 3, groups=4, padding=1), IMAGE),
+    "dilated": Case(lambda: nn.Conv2d(4, 6, 3, dilation=2, padding=2), IMAGE),
+    "reflect": Case(lambda: nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect"), IMAGE),
+    "same": Case(lambda: nn.Conv2d(4, 6, (2, 3), padding="same"), IMAGE),
+    "timm-same": Case(lambda: Conv2dSame(4, 6, 3, stride=2), IMAGE),
+    "conv1d": Case(lambda: nn.Conv1d(4, 6, 3, padding="valid"), (4, 9)),
+    "conv3d": Case(lambda: nn.Conv3d(2, 3, 2, padding=1), (2, 3, 3, 3)),
+    "transformers-conv1d": Case(lambda: Conv1D(8, 6), (3, 6)),
+    "read-by-parent": Case(Reader, (6,)),
+    "called-twice": Case(Twice, (6,)),
+    "attention": Case(lambda: nn.TransformerEncoderLayer(8, 2, 12, dropout=0, batch_first=True), (3, 8)),
+    "resnet": Case(lambda: tiny_timm(num_classes=CLASSES), (3, 32, 32), ["layer2"]),
+    "vit": Case(lambda: tiny_timm("test_vit", CLASSES, img_size=32), (3, 32, 32), ["blocks.5.attn"]),
+}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def train(model, batches, optimizer):
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()

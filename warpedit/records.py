@@ -1,0 +1,106 @@
+"""Settings and history as validated, frozen records. Nothing here imports torch."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from warpedit.errors import WarpeditError, listing
+
+HeadName = Literal["prototype", "whitened", "gkeal", "appended"]
+TuneMode = Literal["warp", "none", "full"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False)
+
+
+R = TypeVar("R", bound=Record)
+
+
+def parse(kind: type[R], values: Any, origin: str) -> R:
+    """`values` as a `kind`, or an error that names `origin` and each wrong key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        lines = (
+            f"{'.'.join(map(str, e['loc']))}: {e['msg']}"
+            + ("" if e["type"] == "missing" else f" (got {e['input']!r:.60})")
+            for e in error.errors()[:10]
+        )
+        raise WarpeditError(f"{origin} is not valid:{listing(lines)}") from error
+
+
+class Tuning(Record):
+    """How a session tunes the backbone. Baselines and ablations are settings here, not subclasses."""
+
+    layers: Literal["auto"] | list[str] = "auto"
+    rank: Literal["compact", "full"] | Annotated[int, Field(ge=1)] | Share = 1 / 32
+    fraction: Share = 0.02
+    basis: Literal["rotated", "standard"] = "rotated"
+    weighted_basis: bool = True  # count each input by how much the features depend on its output
+    output_basis: Literal["identity", "gradient"] = "identity"
+    score: Literal["gradient", "weight", "snip"] = "gradient"
+    mask_shape: Literal["element", "column", "filter", "channel"] = "element"
+    steps: int = Field(default=5, ge=0, le=1000)
+    lr: Annotated[float, Field(gt=0)] | None = None  # None takes the step size from the loss
+    momentum: Share = 0.0
+    cosine_scale: Annotated[float, Field(gt=0)] | None = None  # None leaves it to the head
+    augment: bool = True  # a different view of each photo at each step
+    refresh: bool = True  # count the new photos as the tuned backbone sees them
+    basis_photos: int = Field(default=256, ge=1)
+    score_photos: Annotated[int, Field(ge=1)] | None = 256  # None scores on every base photo
+    score_batch: int = Field(default=1, ge=1, le=1024)  # base photos whose gradients are summed before |·|
+    precision: Literal["auto", "bf16", "float32"] = "auto"
+
+
+# A model's own thousand classes use far more directions than a base set's few dozen.
+REFERENCE_TUNING = Tuning(rank="compact", fraction=0.1)
+
+PAPER_TUNING = Tuning(
+    rank="full",
+    fraction=0.1,
+    weighted_basis=False,
+    steps=30,
+    lr=0.01,
+    momentum=0.9,
+    cosine_scale=16,
+    augment=False,
+    refresh=False,
+    basis_photos=2560,
+    score_photos=None,
+    score_batch=60,
+)
+
+
+class BaseTraining(Record):
+    """Training on the base classes. The defaults are the WaRP paper's."""
+
+    epochs: int = Field(ge=0, le=10_000)
+    optimizer: Literal["sgd", "adam"] = "sgd"  # with "adam", lr is relative to each layer's weights
+    lr: float = Field(default=0.1, gt=0)
+    weight_decay: float = Field(default=5e-4, ge=0)
+    batch_size: int = Field(default=128, ge=2, le=4096)
+    schedule: Literal["drops", "cosine"] = "drops"
+    drops_before_end: list[int] = [90, 60, 30]  # lr ÷ 10 at each
+    cosine_scale: Annotated[float, Field(gt=0)] | None = None  # None is a bias-free linear head
+    augmentation: Literal["pad", "resized", "views"] = "pad"
+    rotations: bool = False  # quarter turns of each class count as further classes
+
+
+class ClassEntry(Record):
+    id: int
+    name: str
+    session: int
+    examples: int = 0
+    builtin: bool = False
+    aliases: list[str] = []
+    photos: list[str] = []  # content hashes
+
+
+class Calibration(Record):
+    session: int
+    temperature: float = Field(gt=0)
+    threshold: Share
+    reject_rate: Share
+    stale: bool = False
