@@ -1,0 +1,55 @@
+"""Class means and cosine similarity: the WaRP paper's head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from warpedit.heads.head import COSINE_SCALE, Head, drop_row, linear
+from warpedit.heads.statistics import class_sums, fit_scale, grown, validation_split
+
+
+@dataclass(frozen=True, eq=False)
+class PrototypeHead(Head):
+    """A Linear layer cannot divide by the length of its input, so `scale` stands in for a typical length.
+
+    That keeps the ranking of cosine similarity, and makes the predicted probabilities the exported ones.
+    """
+
+    views = 1
+    base_views = 1
+
+    sums: Tensor  # (classes, width)
+    scale: Tensor
+    length: Tensor  # of a typical base photo's features
+
+    @classmethod
+    def fit(cls, features: Tensor, labels: Tensor) -> Self:
+        length = features[:, 0].norm(dim=1).mean().clamp(min=1e-12)
+        empty = cls(torch.zeros(0, features.shape[-1], dtype=torch.float64), COSINE_SCALE / length, length)
+        kept, held = validation_split(features, labels)
+        logits = empty.updated(features[kept], labels[kept]).logits(features[held, 0])
+        return replace(empty, scale=empty.scale * fit_scale(logits, labels[held])).updated(features, labels)
+
+    def updated(self, features: Tensor, labels: Tensor) -> Self:
+        classes = max(len(self), int(labels.max()) + 1)
+        return replace(self, sums=grown(self.sums, classes) + class_sums(features, labels, classes)[0])
+
+    def without(self, row: int) -> Self:
+        return replace(self, sums=drop_row(self.sums, row))
+
+    def __len__(self) -> int:
+        return len(self.sums)
+
+    def build(self) -> nn.Module:
+        return linear(self.scale * F.normalize(self.sums, dim=1), torch.zeros(len(self)))
+
+    def training_logits(self, device: torch.device, scale: float | None = None) -> Callable[[Tensor], Tensor]:
+        rows = F.normalize(self.sums, dim=1).float().to(device)
+        # Uncentred cosines lie close together. At the papers' factor the loss never falls, and tuning keeps
+        # pulling on photos that are already right, so use the factor that calibrates the base photos.
+        factor = scale or max(COSINE_SCALE, float(self.scale * self.length))
+        return lambda features: factor * F.normalize(features, dim=1) @ rows.T
