@@ -48,6 +48,10 @@ class Photos:
         """The class names, in order of first appearance."""
         return [name for name in dict.fromkeys(photo.label for photo in self.items) if name is not None]
 
+    def warn_of_skips(self) -> None:
+        if self.skipped:
+            logger.warning("Skipped %d file(s):%s", len(self.skipped), listing(self.skipped, most=10))
+
 
 def class_name(value: object) -> str:
     """The name as text. macOS spells accents in file names with separate marks; they are joined."""
@@ -66,9 +70,7 @@ def decoded(photos: Iterable[Photo]) -> Iterator[tuple[Photo, Image.Image]]:
         if not failures:
             yield photo, image
     if failures:
-        raise WarpeditError(
-            f"{len(failures)} image(s) cannot be read. Replace or remove them:{listing(failures)}"
-        )
+        raise WarpeditError(f"{len(failures)} image(s) cannot be read. Replace or remove them:{listing(failures)}")
 
 
 def checked(photos: Photos) -> Photos:

@@ -111,12 +111,11 @@ def _parquet_splits(path: Path) -> dict[str, list[Path]]:
     """Parquet files by split, named as on the Hub: `train.parquet` or `data/train-00000-of-00002.parquet`."""
     if not path.is_dir():
         return {path.stem: [path]} if path.suffix.lower() == ".parquet" else {}
-    if any(entry.is_dir() and entry.name != "data" and entry.name[0] != "." for entry in path.iterdir()):
-        return {}  # class folders, perhaps with a table of notes beside them
     splits = defaultdict(list)
     for file in sorted([*path.glob("[!.]*.parquet"), *path.glob("data/[!.]*.parquet")]):
         splits[re.sub(r"-\d+-of-\d+.*", "", file.stem)].append(file)
-    return splits
+    # Where there are photos too, the table is only notes beside the class folders.
+    return {} if splits and any(Path(photo.origin).parent != path for photo in photos_under(path).items) else splits
 
 
 def _joined(parts: Iterable[Photos]) -> Photos:

@@ -64,7 +64,7 @@ def table_photos(
         label_column = _column(table, label_column, datasets.ClassLabel, ("label", "labels"), origin, "label")
         labels, feature = table[label_column][:], table.features[label_column]
         named = isinstance(feature, datasets.ClassLabel)
-        bad = [row for row, x in enumerate(labels) if not isinstance(x, (str, int)) or (named and x < 0)]
+        bad = [row for row, x in enumerate(labels) if not isinstance(x, (str, int)) or (named and int(x) < 0)]
         if bad:
             raise WarpeditError(
                 f"{len(bad)} row(s) of {origin} have no single class in column {label_column!r}. "

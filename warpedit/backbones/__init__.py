@@ -1,0 +1,1 @@
+"""timm, transformers and the papers' small ResNets behind one protocol."""
