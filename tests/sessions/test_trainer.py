@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from tests.rotation.cases import train
+from warpedit import SessionTrainer, WarpeditError, protect, rotate_model
+from warpedit.records import PAPER_TUNING
+from warpedit.sessions.prefix import Prefix
+from warpedit.sessions.spool import Spool
+
+MEANS = torch.randn(9, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+
+
+def network():
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+    return nn.Sequential(*stem, nn.Conv2d(8, 12, 3), nn.ReLU(), nn.Flatten(), nn.Linear(48, 24))
+
+
+def loader(classes, count, seed=0):
+    labels = torch.tensor(list(classes)).repeat_interleave(count)
+    noise = torch.randn(len(labels), 3, 6, 6, generator=torch.Generator().manual_seed(seed))
+    return list(zip((MEANS[labels] + 0.5 * noise).split(7), labels.split(7), strict=True))
+
+
+def trained(model=None, **options):
+    trainer = SessionTrainer(model or network(), **{"layers": ["3", "6"]} | options)
+    trainer.fit_base(iter(loader(range(5), 12)))
+    return trainer
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}, {"output_basis": "gradient"}, {"rank": "full"}])
+def test_sessions_move_only_free_coordinates_of_the_chosen_layers(settings):
+    trainer = trained(network().train(), fraction=0.1, **settings)
+    for classes in ([5, 6], [7, 8]):
+        before = copy.deepcopy(trainer.model.state_dict())
+        masks = {name: space.mask.clone() for name, space in trainer.protection.spaces.items()}
+        losses = trainer.fit_session(loader(classes, 5)).losses
+        assert losses[-1] < losses[0]
+        after = trainer.model.state_dict()
+        assert {key for key in before if not torch.equal(before[key], after[key])} == {"3.weight", "6.weight"}
+        for name, space in trainer.protection.spaces.items():
+            moved = space.coordinates(space.view.matrix(after[f"{name}.weight"] - before[f"{name}.weight"]))
+            assert moved[masks[name]].abs().max() < 1e-3 * moved.abs().max()
+            assert space.mask[masks[name]].all()
+            assert after[f"{name}.weight"].dtype == torch.float32
+    assert trainer.model.training
+    record = trainer.evaluate(loader(range(9), 10, seed=1))
+    assert (record["count"], len(record["per_class"])) == (90, 9)
+    assert min(record["base_accuracy"], record["novel_accuracy"]) > 0.8
+
+
+def test_the_fast_path_takes_the_steps_of_the_public_transform():
+    paper = PAPER_TUNING.model_dump(exclude={"layers"}) | {"steps": 4, "precision": "float32"}
+    trainer, (base, shots) = trained(head="prototype", **paper), (loader(range(5), 12), loader([5, 6], 3))
+    whole = [tuple(map(torch.cat, zip(*base, strict=True)))]
+    model, head = rotate_model(network().eval(), ["3", "6"], whole, rank="full"), trainer.head
+
+    def cosines(features):
+        return 16 * F.normalize(features) @ F.normalize(head.sums).float().T
+
+    protect(model, whole, 0.1, loss_fn=lambda features, labels: F.cross_entropy(cosines(features), labels))
+    trainer.fit_session(shots)
+    head = trainer.head
+    train(lambda inputs: cosines(model(inputs)), shots * 4, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))
+    assert_close(trainer.model[3].weight, model[3].weight, atol=1e-5, rtol=0)
+    assert (model[3].weight - network()[3].weight).abs().max() > 1e-3
+
+
+def test_the_prefix_runs_once_for_each_shot():
+    trainer, seen = trained(), []
+    forward = trainer.model[0]._conv_forward
+    trainer.model[0]._conv_forward = lambda x, *rest: seen.append(len(x)) or forward(x, *rest)
+    trainer.fit_session(loader([5], 5))
+    assert seen == [5]
+
+
+def test_a_prefix_that_cannot_be_replayed_falls_back_to_the_whole_model():
+    class Sneaky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.early, self.middle, self.late = (nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            hidden = self.early(x)
+            return self.late(self.middle(hidden)) + hidden.detach()
+
+    model, inputs = Sneaky(), torch.randn(5, 4)
+    prefix = Prefix(model, [model.late.weight], inputs)
+    assert_close(prefix.finish(prefix.record(inputs)), model(inputs))
+
+
+@pytest.mark.parametrize("shape", ["column", "filter", "channel"])
+@pytest.mark.parametrize("score", ["gradient", "weight", "snip"])
+def test_structured_masks_freeze_whole_structures(shape, score):
+    trainer = trained(layers=["3"], basis="standard", score=score, mask_shape=shape, fraction=0.25)
+    mask = trainer.protection.spaces["3"].mask.view(12, 8, 9)
+    dims = {"column": (0,), "filter": (1, 2), "channel": (0, 2)}[shape]
+    assert torch.equal(mask.all(dims), mask.any(dims))
+    assert mask.float().mean() == 0.25
+
+
+def test_mistakes():
+    with pytest.raises(WarpeditError, match="fit_base"):
+        SessionTrainer(network()).fit_session(loader([0], 2))
+    with pytest.raises(WarpeditError, match="numbered from 5"):
+        trained().fit_session(loader([7], 2))
+    with pytest.raises(WarpeditError, match="stpes"):
+        SessionTrainer(network(), stpes=3)
+    with pytest.raises(WarpeditError, match="frozen backbone"):
+        SessionTrainer(network(), head="gkeal", tune="warp")
+
+
+def test_a_spool_reads_back_what_it_moved_to_disk():
+    spool, batch = Spool(in_memory=100), [torch.randn(9, 2, 5).mT, torch.randn(9, 3).bfloat16()]
+    assert [spool.append([part[rows] for part in batch]) for rows in (slice(4), slice(4, 9))] == [range(4), range(4, 9)]
+    assert_close(spool.read([8, 0, 5]), [part[[8, 0, 5]] for part in batch])

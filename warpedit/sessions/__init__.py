@@ -1,0 +1,1 @@
+"""Base training, the session loop, the frozen-prefix cache and metrics."""

@@ -1,0 +1,58 @@
+"""Accuracy, calibration, and what can be said about a session without any test photos."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpedit.heads import Head
+from warpedit.heads.statistics import folds
+
+_MOST_FOLDS = 10
+
+
+def accuracy_record(predicted: Tensor, labels: Tensor, names: Sequence[str], is_base: Sequence[bool]) -> dict[str, Any]:
+    """Accuracies as fractions; None where no photo belongs to the group."""
+    right = (predicted == labels).double()
+    base = torch.tensor(list(is_base))[labels]
+    old, new = (float(right[group].mean()) if group.any() else None for group in (base, ~base))
+    hits, counts = torch.bincount(labels, right).tolist(), torch.bincount(labels).tolist()
+    return {
+        "count": len(labels),
+        "accuracy": float(right.mean()),
+        "base_accuracy": old,
+        "novel_accuracy": new,
+        "harmonic_mean": None if old is None or new is None else 2 * old * new / (old + new or 1),
+        "per_class": {names[row]: hits[row] / count for row, count in enumerate(counts) if count},
+    }
+
+
+def calibration_error(confidence: Tensor, right: Tensor, bins: int = 15) -> float:
+    """Expected calibration error over equal-width bins."""
+    which = (confidence * bins).long().clamp(max=bins - 1)
+    return float(torch.bincount(which, right.double() - confidence).abs().sum() / len(confidence))
+
+
+def leave_one_out(before: Head, features: Tensor, labels: Tensor) -> dict[int, float]:
+    """For each class with two or more shots, the share that a head built without them puts right.
+
+    Past ten shots a class, a tenth is left out at a time.
+    """
+    right, tried = Counter[int](), Counter[int]()
+    for held in folds(features, labels, _MOST_FOLDS):
+        head = before.updated(features[~held], labels[~held])
+        predicted = torch.cat([head.logits(part).argmax(1) for part in features[held, 0].split(1024)])
+        tried.update(labels[held].tolist())
+        right.update(labels[held][predicted == labels[held]].tolist())
+    return {row: right[row] / count for row, count in tried.items()}
+
+
+def nearest_classes(before: Head, features: Tensor, labels: Tensor, count: int = 3) -> dict[int, list[int]]:
+    """For each class in `labels`, the other rows that its shots scored highest on before the session."""
+    nearest = {}
+    for row in labels.unique().tolist():
+        ranked = before.logits(features[labels == row, 0]).mean(0).topk(min(count + 1, len(before))).indices
+        nearest[row] = [other for other in ranked.tolist() if other != row][:count]
+    return nearest

@@ -1,0 +1,47 @@
+"""Where the work runs, and how it is divided between processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Processes:
+    """Accelerate's view of this process.
+
+    Work is dealt as `items[rank::count]` and summed once. Accelerate's own loaders pad the last batch by
+    repeating samples, which would count them twice in a mean or a covariance.
+    """
+
+    def __init__(self, accelerator: Any = None) -> None:
+        if accelerator is None:
+            from accelerate import PartialState
+
+            # Unlike an Accelerator, this does not fix the precision for the rest of the user's process.
+            accelerator = PartialState()
+        self.device: torch.device = accelerator.device
+        self.rank: int = accelerator.process_index
+        self.count: int = accelerator.num_processes
+
+    def mine(self, items: Any) -> Any:
+        return items[self.rank :: self.count]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.count == 1:
+            return tensor
+        from accelerate.utils import reduce
+
+        return reduce(tensor.to(self.device).contiguous(), "sum").to(tensor.device)
+
+    def gather(self, rows: Tensor | None, total: int) -> Tensor:
+        """Every process's `mine(...)` rows back in their order. A process with none passes None."""
+        if self.count == 1 and rows is not None:
+            return rows
+        from accelerate.utils import gather_object
+
+        parts = gather_object([rows])
+        joined = parts[0].new_empty(total, *parts[0].shape[1:])
+        for rank, part in enumerate(parts):
+            if part is not None:
+                joined[rank :: self.count] = part
+        return joined

@@ -1,0 +1,46 @@
+"""Rows of tensors that stay in memory while they are few, and move to a temporary file beyond that."""
+
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+_IN_MEMORY = 256 * 2**20
+
+
+class Spool:
+    """A row is one sample's slice of each tensor in a batch."""
+
+    def __init__(self, in_memory: int = _IN_MEMORY) -> None:
+        self._file = tempfile.SpooledTemporaryFile(in_memory)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._row_bytes = 0
+        self._rows = 0
+
+    def append(self, batch: Sequence[Tensor]) -> range:
+        """Store the batch and return the numbers of its rows."""
+        if not self._rows:
+            self.layout = [(tensor.shape[1:], tensor.dtype) for tensor in batch]
+            self._row_bytes = sum(tensor[0].nbytes for tensor in batch)
+        parts = [_as_bytes(tensor.detach().cpu().contiguous()) for tensor in batch]
+        self._file.seek(self._rows * self._row_bytes)
+        self._file.write((parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).numpy().data)
+        self._rows += len(batch[0])
+        return range(self._rows - len(batch[0]), self._rows)
+
+    def read(self, rows: Iterable[int]) -> list[Tensor]:
+        rows = list(rows)
+        batch = [torch.empty(len(rows), *shape, dtype=dtype) for shape, dtype in self.layout]
+        targets = [_as_bytes(tensor).numpy() for tensor in batch]
+        for index, row in enumerate(rows):
+            self._file.seek(row * self._row_bytes)
+            for target in targets:
+                self._file.readinto(target[index])
+        return batch
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(len(tensor), -1).view(torch.uint8)
