@@ -1,0 +1,1 @@
+"""The workspace, exports, the Hub, the model card and the report."""
