@@ -1,0 +1,4 @@
+from warpedit.cli import main
+
+if __name__ == "__main__":
+    main()

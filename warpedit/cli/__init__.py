@@ -1,0 +1,48 @@
+"""The command line: arguments in, one call, text or JSON out. Heavy imports wait until a command needs them."""
+
+import typer
+
+from warpedit.cli import changing, reading, research, shipping
+from warpedit.cli.output import show_error, showing_logs
+from warpedit.errors import WarpeditError
+
+app = typer.Typer(
+    help="Teach a pretrained classifier new classes from a few photos each, and keep what it knew.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for _panel, _commands in {
+    "Start": (research.demo, changing.init),
+    "Change": (changing.add, changing.remove, changing.rename, changing.calibrate, changing.rollback),
+    "Look": (reading.predict, reading.evaluate, reading.classes, reading.log, reading.report),
+    "Ship": (shipping.export, shipping.push, shipping.pull),
+    "Research": (research.run,),
+}.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from warpedit import __version__
+
+        typer.echo(f"warpedit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_version, is_eager=True, help="Show the version."),
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with showing_logs():
+            app(arguments, prog_name="warpedit")
+    except (WarpeditError, OSError) as error:
+        show_error(error)
+        raise SystemExit(1) from None

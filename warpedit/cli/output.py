@@ -1,0 +1,113 @@
+"""Results on stdout, and progress, warnings and errors on stderr. Users' text is shown, never interpreted."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+# Control characters but newline, lone surrogates, and the marks that reverse the direction of text.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BETWEEN_LINES = 5
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000  # a pipe wants whole lines
+    return console
+
+
+def _inert(text: object) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: str) -> None:
+    _console().print(_inert(text), soft_wrap=True)
+
+
+def show_json(value: Any) -> None:
+    sys.stdout.write(json.dumps(value, indent=2) + "\n")
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_inert(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    if len(cells) > 200:  # rich takes seconds to lay out thousands of rows
+        widths = [min(60, max(map(len, column))) for column in zip(headers, *cells, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headers, *cells])
+        sys.stdout.write("\n".join(lines) + "\n")
+        return
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def show_error(error: Exception) -> None:
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    _console(stderr=True).print(_inert(f"Error: {text}"), style="red", soft_wrap=True)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}%"
+
+
+class _Handler(logging.Handler):
+    """A progress bar on a terminal, and a line every few seconds anywhere else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.console = _console(stderr=True)
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self.bar = Progress(*columns, console=self.console, transient=True, redirect_stdout=False)
+        self.tasks: dict[str, TaskID] = {}
+        self.last_line = float("-inf")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if progress := getattr(record, "progress", None):
+            self._advance(record, *progress)
+        elif record.levelno >= logging.WARNING:
+            self.console.print(_inert(f"Warning: {record.getMessage()}"), style="yellow", soft_wrap=True)
+        elif record.levelno >= logging.INFO:
+            self.console.print(_inert(record.getMessage()), soft_wrap=True)
+
+    def _advance(self, record: logging.LogRecord, task: str, done: int, total: int | None) -> None:
+        if not self.console.is_terminal:
+            if time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
+                self.last_line = time.monotonic()
+                self.console.print(record.getMessage())
+            return
+        if task not in self.tasks:
+            self.bar.start()
+            self.tasks[task] = self.bar.add_task(task, total=total)
+        self.bar.update(self.tasks[task], completed=done)
+        if done == total:
+            self.bar.remove_task(self.tasks.pop(task))
+            if not self.tasks:
+                self.bar.stop()
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    logger, handler = logging.getLogger("warpedit"), _Handler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        if handler.tasks:
+            handler.bar.stop()
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,1 @@
+"""The operations behind the editor, where a trainer and a workspace meet."""

@@ -1,0 +1,138 @@
+"""Session 0: a model with its own classes, or with a new head for the base classes."""
+
+import logging
+from collections import defaultdict
+from importlib.metadata import version
+from typing import Any
+
+import warpedit
+from warpedit.backbones import imagenet
+from warpedit.backbones.backbone import Backbone
+from warpedit.data.photos import Photo, Photos, checked, distinct
+from warpedit.editing.state import State, fingerprint, put_tensors, shown
+from warpedit.errors import WarpeditError
+from warpedit.heads.appended import MOST_REFERENCES, AppendedHead
+from warpedit.heads.statistics import class_sums
+from warpedit.records import ClassEntry, Tuning
+from warpedit.sessions.base import light_training, train_base
+from warpedit.sessions.samples import PhotoSamples, spread_over_classes
+from warpedit.sessions.trainer import SessionTrainer, resolve_tune
+from warpedit.store.catalogue import Catalogue
+from warpedit.store.manifest import Manifest, Setup, TunedLayer
+from warpedit.store.workspace import Files, Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_method(base: bool, reference: bool, head: str | None, tune: str | None, epochs: int) -> tuple[str, str]:
+    """The head and tuning that these options mean. Refuses combinations that cannot work."""
+    if base and reference:
+        raise WarpeditError("Give --base (a new head) or --reference (keep the model's classes), not both.")
+    if epochs < 0:
+        raise WarpeditError(f"--base-epochs is {epochs}. It cannot be negative.")
+    if base:
+        if head == "appended":
+            raise WarpeditError("The appended head keeps the model's own classes. Leave out --base to get it.")
+        return head or "whitened", resolve_tune(head or "whitened", tune)
+    if head not in (None, "appended") or epochs:
+        option = "--base-epochs" if epochs else f"--head {head}"
+        raise WarpeditError(f"{option} needs --base DATA. Without it the model keeps its own head.")
+    if resolve_tune("appended", tune) != "none" and not reference:
+        raise WarpeditError(
+            f"--tune {tune} needs photos of what the model must go on recognising. Give --reference with a "
+            "few hundred ordinary unlabelled photos, or --base with labelled ones."
+        )
+    return "appended", resolve_tune("appended", tune)
+
+
+def within_backbone(tuning: Tuning) -> dict[str, Any]:
+    """The settings with each layer named as the backbone, which wraps the user's model, knows it."""
+    layers = tuning.layers if tuning.layers == "auto" else [f"model.{name}" for name in tuning.layers]
+    return tuning.model_dump() | {"layers": layers}
+
+
+def fit_catalogue(trainer: SessionTrainer, backbone: Backbone, photos: Photos, epochs: int, seed: int) -> Catalogue:
+    """Fit `trainer` to the base classes."""
+    catalogue = Catalogue().with_classes(photos.names, session=0)
+    photos = usable(photos)
+    rows = catalogue.rows(photos.names)
+    samples = PhotoSamples(photos.items, [rows[photo.label or ""] for photo in photos.items], backbone, seed)
+    if epochs and len(catalogue) > 1:
+        tune_base(trainer, samples, epochs, seed)
+    trainer.fit_base(samples)
+    return catalogue.with_photos(digests_by_class(photos.items))
+
+
+def keep_classes(trainer: SessionTrainer, backbone: Backbone, references: Photos | None, seed: int) -> Catalogue:
+    """Give `trainer` the model's own head, and protect that head's answers on `references`."""
+    if backbone.labels is None or len(backbone.labels) < 2:
+        raise WarpeditError("This checkpoint has no trained classes to keep. Give --base DATA to build a head.")
+    if references is None:
+        trainer.head = AppendedHead.on(*backbone.stock_head())
+    else:
+        items = usable(references).items
+        if len(items) > MOST_REFERENCES:
+            logger.warning("Using %d of the %d reference photos.", MOST_REFERENCES, len(items))
+        samples = PhotoSamples(items[:MOST_REFERENCES], [0] * len(items[:MOST_REFERENCES]), backbone, seed)
+        features = trainer.prepare(samples).features(samples, 1, trainer.memo, "Reading reference photos")[:, 0]
+        trainer.head = AppendedHead.on(*backbone.stock_head(), features)
+        samples.labels = trainer.head.logits(features).argmax(1)
+        trainer.protect_base(samples)
+    named = enumerate(zip(backbone.labels, imagenet.aliases(backbone.labels), strict=True))
+    entries = [ClassEntry(id=i, name=name, session=0, builtin=True, aliases=more) for i, (name, more) in named]
+    return Catalogue(entries, len(entries))
+
+
+def first_session(
+    trainer: SessionTrainer, backbone: Backbone, catalogue: Catalogue, head: Any, model: str | None, seed: int
+) -> State:
+    files, (description, weights) = Files(), backbone.pack()
+    setup = Setup(
+        library=backbone.library,  # type: ignore[arg-type]
+        model=model,
+        head=head,
+        tune=trainer.tune,  # type: ignore[arg-type]
+        tuning=trainer.tuning,
+        seed=seed,
+        layers=[TunedLayer(name=shown(layer.name), fingerprint=fingerprint(layer)) for layer in trainer.layers],
+        versions={"warpedit": warpedit.__version__} | {name: version(name) for name in ("torch", backbone.library)},
+        description=files.put_json("model", description),
+        weights=files.put("start", "safetensors", weights),
+        bases=put_tensors(files, "bases", trainer.protection.bases()) if trainer.protection else None,
+    )
+    for name, reason in trainer.skipped.items():
+        logger.info("Not tuning %s: %s", shown(name), reason)
+    state = State(Workspace(Manifest(setup=setup, sessions=[]), files), backbone, trainer)
+    state.catalogue, state.calibration = catalogue, None
+    photos = sum(entry.examples for entry in catalogue.entries)
+    source = f"from {photos} photos" if photos else "of the model's own"
+    state.commit("init", f"Started with {len(catalogue)} classes {source}")
+    return state
+
+
+def tune_base(trainer: SessionTrainer, samples: PhotoSamples, epochs: int, seed: int) -> None:
+    """Train the last blocks on the base classes, before anything is protected."""
+    from accelerate import Accelerator
+
+    unprotected = SessionTrainer(trainer.model, tune="full", layers=trainer.tuning.layers)
+    chosen = spread_over_classes(samples.labels, 8 * (int(samples.labels.max()) + 1))
+    few = samples.subset(chosen)
+    features = unprotected.prepare(few).features(few, 1, None, "Reading base photos")
+    sums, counts = class_sums(features, few.labels, int(few.labels.max()) + 1)
+    weights, means = [layer.weight for layer in unprotected.layers], (sums / counts[:, None]).float()
+    settings, draw = light_training(epochs), samples.fresh_views()
+    train_base(trainer.model, draw, samples.labels, settings, Accelerator(), weights=weights, means=means, seed=seed)
+
+
+def usable(photos: Photos) -> Photos:
+    """Readable, distinct photos. Says what is left out."""
+    photos = distinct(checked(photos))
+    photos.warn_of_skips()
+    return photos
+
+
+def digests_by_class(photos: list[Photo]) -> dict[str, list[str]]:
+    digests = defaultdict(list)
+    for photo in photos:
+        digests[photo.label or ""].append(photo.digest)
+    return digests
