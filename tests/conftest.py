@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ from warpedit.backbones.loading import load_backbone
 from warpedit.cli import main
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

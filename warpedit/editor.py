@@ -13,7 +13,8 @@ from warpedit.editing.state import State, as_accuracy, now
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
 from warpedit.records import REFERENCE_TUNING, Tuning
-from warpedit.sessions.trainer import SessionTrainer
+from warpedit.sessions.learner import Learner
+from warpedit.store.catalogue import Catalogue
 from warpedit.store.history import log_entries
 from warpedit.store.workspace import Workspace
 
@@ -68,17 +69,22 @@ class Editor:
         head, tune = start.resolve_method(base is not None, reference is not None, head, tune, base_epochs)
         columns = Columns(split, image_column, label_column)
         photos = None if base is None else read_photos(base, columns)
+        Catalogue().with_classes(photos.names if photos else [], 0)  # refuses bad names, or too many, at once
         references = None if reference is None else read_photos(reference, columns, labelled=False)
         backbone = load_backbone(model, image_size=image_size, processor=processor, model_args=model_args)
         tuning = REFERENCE_TUNING if photos is None else Tuning()
         if layers != "auto":
             tuning = tuning.model_copy(update={"layers": [layers] if isinstance(layers, str) else list(layers)})
-        trainer = SessionTrainer(backbone, head=head, tune=tune, **start.within_backbone(tuning))
+        learner = Learner(backbone, head=head, tune=tune, **start.within_backbone(tuning))
         if photos is None:
-            catalogue = start.keep_classes(trainer, backbone, references, seed)
+            start.own_labels(backbone)
+            given = references and start.usable(references)
+            catalogue = start.keep_classes(learner, backbone, given, seed)
         else:
-            catalogue = start.fit_catalogue(trainer, backbone, photos, base_epochs, seed)
-        return cls(start.first_session(trainer, backbone, catalogue, head, hub_id(model), seed))
+            given = start.usable(photos)
+            catalogue = start.fit_catalogue(learner, backbone, given, base_epochs, seed)
+        skipped = len(given.skipped) if given else 0
+        return cls(start.first_session(learner, backbone, catalogue, head, hub_id(model), seed, skipped))
 
     @classmethod
     def load(cls, source: Location, *, revision: str | None = None) -> Self:
@@ -121,7 +127,7 @@ class Editor:
         row = state.catalogue.row(class_name(name))
         summary, catalogue = f"Removed {state.catalogue.names[row]}", state.catalogue.without(row)
         with state.transaction():
-            state.catalogue, state.trainer.head = catalogue, state.head.without(row)
+            state.catalogue, state.learner.head = catalogue, state.head.without(row)
             state.make_calibration_stale()
             state.commit("remove", summary)
         answers.warn_if_stale(state)

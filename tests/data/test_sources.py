@@ -6,6 +6,7 @@ import datasets
 import pytest
 
 from tests.builders import photo, photos, write_folders
+from tests.store.hub_standin import Repo
 from warpedit import WarpeditError
 from warpedit.data.photos import checked, distinct
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_photos
@@ -133,3 +134,18 @@ def test_a_damaged_parquet_file_is_named(tmp_path):
 def test_a_mistyped_path_never_reaches_the_hub(loopback_only, path):
     with pytest.raises(WarpeditError, match="No such folder"):
         counts(path)
+
+
+def test_a_hub_dataset_id(hub, tmp_path, monkeypatch):
+    settings = {"HF_ENDPOINT": hub.url, "HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}
+    for name, value in (settings | {"HF_DATASETS_CACHE": tmp_path, "DOWNLOADED_DATASETS_PATH": tmp_path}).items():
+        monkeypatch.setattr(datasets.config, name, value)
+    files = {}
+    for split, labels in {"train": [1, 1, 0], "test": [0]}.items():
+        table(labels, ["mug", "nut"]).to_parquet(tmp_path / "rows.parquet")
+        files[f"{split}.parquet"] = (tmp_path / "rows.parquet").read_bytes()
+    hub.repos["me/photos"] = Repo(private=False, commits={"1" * 40: files})
+    assert counts("me/photos") == {"mug": 1, "nut": 2}
+    assert counts("me/photos", Columns("test")) == {"mug": 1}
+    with pytest.raises(WarpeditError, match="me/other"):
+        counts("me/other")

@@ -168,6 +168,12 @@ def test_reference_photos(tune):
         assert (report["forgetting"]["measured_on"], report["forgetting"]["count"]) == ("reference", 40)
 
 
+def test_repeated_base_photos_are_counted_once_and_reported():
+    editor = Editor.create(tiny_timm(), base={"mug": [photo("mug")] * 5, "nut": [photo("nut")]}, image_size=32)
+    assert editor.log()[0]["summary"] == "Started with 2 classes from 2 photos, skipping 4 file(s)"
+    assert [one["label"] for one in editor.predict([photo("mug", 1), photo("nut", 1)])] == ["mug", "nut"]
+
+
 def test_base_epochs_change_the_last_block_only(tmp_path):
     new_editor(base_epochs=2).export(tmp_path / "out")
     stock, tuned = tiny_timm().state_dict(), timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)

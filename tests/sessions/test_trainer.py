@@ -37,18 +37,18 @@ def trained(model=None, **options):
 def test_sessions_move_only_free_coordinates_of_the_chosen_layers(settings):
     trainer = trained(network().train(), fraction=0.1, **settings)
     for classes in ([5, 6], [7, 8]):
-        before = copy.deepcopy(trainer.model.state_dict())
-        masks = {name: space.mask.clone() for name, space in trainer.protection.spaces.items()}
-        losses = trainer.fit_session(loader(classes, 5)).losses
+        before = copy.deepcopy(trainer._learner.model.state_dict())
+        masks = {name: space.mask.clone() for name, space in trainer._learner.protection.spaces.items()}
+        losses = trainer.fit_session(loader(classes, 5))
         assert losses[-1] < losses[0]
-        after = trainer.model.state_dict()
+        after = trainer._learner.model.state_dict()
         assert {key for key in before if not torch.equal(before[key], after[key])} == {"3.weight", "6.weight"}
-        for name, space in trainer.protection.spaces.items():
+        for name, space in trainer._learner.protection.spaces.items():
             moved = space.coordinates(space.view.matrix(after[f"{name}.weight"] - before[f"{name}.weight"]))
             assert moved[masks[name]].abs().max() < 1e-3 * moved.abs().max()
             assert space.mask[masks[name]].all()
             assert after[f"{name}.weight"].dtype == torch.float32
-    assert trainer.model.training
+    assert trainer._learner.model.training
     record = trainer.evaluate(loader(range(9), 10, seed=1))
     assert (record["count"], len(record["per_class"])) == (90, 9)
     assert min(record["base_accuracy"], record["novel_accuracy"]) > 0.8
@@ -58,23 +58,23 @@ def test_the_fast_path_takes_the_steps_of_the_public_transform():
     paper = PAPER_TUNING.model_dump(exclude={"layers"}) | {"steps": 4, "precision": "float32"}
     trainer, (base, shots) = trained(head="prototype", **paper), (loader(range(5), 12), loader([5, 6], 3))
     whole = [tuple(map(torch.cat, zip(*base, strict=True)))]
-    model, head = rotate_model(network().eval(), ["3", "6"], whole, rank="full"), trainer.head
+    model, head = rotate_model(network().eval(), ["3", "6"], whole, rank="full"), trainer._learner.head
 
     def cosines(features):
         return 16 * F.normalize(features) @ F.normalize(head.sums).float().T
 
     protect(model, whole, 0.1, loss_fn=lambda features, labels: F.cross_entropy(cosines(features), labels))
     trainer.fit_session(shots)
-    head = trainer.head
+    head = trainer._learner.head
     train(lambda inputs: cosines(model(inputs)), shots * 4, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))
-    assert_close(trainer.model[3].weight, model[3].weight, atol=1e-5, rtol=0)
+    assert_close(trainer._learner.model[3].weight, model[3].weight, atol=1e-5, rtol=0)
     assert (model[3].weight - network()[3].weight).abs().max() > 1e-3
 
 
 def test_the_prefix_runs_once_for_each_shot():
     trainer, seen = trained(), []
-    forward = trainer.model[0]._conv_forward
-    trainer.model[0]._conv_forward = lambda x, *rest: seen.append(len(x)) or forward(x, *rest)
+    forward = trainer._learner.model[0]._conv_forward
+    trainer._learner.model[0]._conv_forward = lambda x, *rest: seen.append(len(x)) or forward(x, *rest)
     trainer.fit_session(loader([5], 5))
     assert seen == [5]
 
@@ -98,7 +98,7 @@ def test_a_prefix_that_cannot_be_replayed_falls_back_to_the_whole_model():
 @pytest.mark.parametrize("score", ["gradient", "weight", "snip"])
 def test_structured_masks_freeze_whole_structures(shape, score):
     trainer = trained(layers=["3"], basis="standard", score=score, mask_shape=shape, fraction=0.25)
-    mask = trainer.protection.spaces["3"].mask.view(12, 8, 9)
+    mask = trainer._learner.protection.spaces["3"].mask.view(12, 8, 9)
     dims = {"column": (0,), "filter": (1, 2), "channel": (0, 2)}[shape]
     assert torch.equal(mask.all(dims), mask.any(dims))
     assert mask.float().mean() == 0.25

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub's model routes, on loopback, for the real `huggingface_hub` client to talk to."""
+"""A stand-in for the Hub's routes, on loopback, for the real `huggingface_hub` client to talk to."""
 
 import base64
 import hashlib
@@ -104,9 +104,9 @@ class StandIn(ThreadingHTTPServer):
         (r"PUT /lfs/(?P<oid>\w+)", put),
         (f"POST /api/models/{REPO}/commit/main", commit),
         (f"POST /api/models/{REPO}/tag/(?P<revision>.+)", tag),
-        (f"GET /api/models/{REPO}(/revision/(?P<revision>.+))?", info),
-        (f"GET /api/models/{REPO}/tree/(?P<revision>[^/]+)", tree),
-        (f"(GET|HEAD) /{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", download),
+        (f"GET /api/(models|datasets)/{REPO}(/revision/(?P<revision>.+))?", info),
+        (f"GET /api/(models|datasets)/{REPO}/tree/(?P<revision>[^/]+)", tree),
+        (f"(GET|HEAD) /(datasets/)?{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", download),
     )
 
     def answer(self, request, body):

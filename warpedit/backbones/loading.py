@@ -64,12 +64,12 @@ def hub_id(model: Any) -> str | None:
 def read_stock(source: str | os.PathLike[str], image_size: int | None = None) -> Backbone:
     """Load a folder, a Hub repo or a timm name, as its own library would."""
     name = os.fspath(source).removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    folder, on_hub = Path(name).expanduser(), os.fspath(source).startswith(("hf-hub:", "hf_hub:"))
+    if folder.is_dir() and not on_hub:
         if not (folder / "config.json").is_file():
             raise WarpeditError(f"{name} has no config.json. Give a folder saved by timm or transformers.")
         config_file, prefix, name = folder / "config.json", "local-dir:", str(folder)
-    elif isinstance(source, str) and is_hub_id(name):
+    elif on_hub or is_hub_id(source):
         from huggingface_hub import hf_hub_download
 
         config_file, prefix = Path(hf_hub_download(name, "config.json")), "hf-hub:"

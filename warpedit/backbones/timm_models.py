@@ -73,13 +73,15 @@ class TimmBackbone(Backbone):
     def write_stock(self, folder: Path, weight: Tensor, bias: Tensor, names: list[str], notes: dict[str, Any]) -> None:
         if self.spec.architecture in small_resnets.NAMES:
             raise WarpeditError(f"Stock timm has no {self.spec.architecture}. Export with --format onnx.")
+        # With these, timm can load the export under another head or number of channels.
+        layout = {key: self.model.pretrained_cfg.get(key) for key in ("classifier", "first_conv", "fixed_input_size")}
         # Not `save_for_hf`: it repeats num_classes under model_args, which transformers cannot load.
         config = {
             "architecture": self.spec.architecture,
             "num_classes": len(names),
             "label_names": names,
             "model_args": self.spec.model_args,
-            "pretrained_cfg": self.preprocessing() | {"num_classes": len(names)},
+            "pretrained_cfg": self.preprocessing() | layout | {"num_classes": len(names)},
             "warpedit": notes,
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -1,1 +1,1 @@
-"""The operations behind the editor, where a trainer and a workspace meet."""
+"""The operations behind the editor, where a learner and a workspace meet."""

@@ -48,27 +48,27 @@ def add(state: State, photos: Photos, check: Photos | None, max_drop: float | No
 
     with state.transaction():
         state.load_protection()
-        memo = Memo() if state.trainer.layers else None
+        memo = Memo() if state.learner.layers else None
         if test:
             features = features_of(state, test.photos, memo)
             was = best_rows(state, features)
         rows = [catalogue.row(photo.label or "") for photo in photos.items]
         samples = PhotoSamples(photos.items, rows, state.backbone, state.workspace.manifest.setup.seed)
-        result = state.trainer.fit_session(samples)
+        result = state.learner.fit_session(samples)
         state.catalogue = catalogue.with_photos(digests_by_class(photos.items))
         state.make_calibration_stale()
 
         report["classes"] = _class_reports(state.catalogue, before, result.features, samples.labels)
         report["calibration_stale"] = state.calibration is not None
-        if state.trainer.protection:
-            report["frozen_share"] = summarise(state.trainer.protection.spaces, {}).frozen_share
+        if state.learner.protection:
+            report["frozen_share"] = summarise(state.learner.protection.spaces, {}).frozen_share
         accuracy = None
         if test:
             now = best_rows(state, features_of(state, test.photos, memo) if memo else features)
             accuracy = score(catalogue, now, test.rows(catalogue))
             origins = [photo.origin for photo in test.photos]
             report["forgetting"] = _forgetting("check", catalogue, test.rows(old), was, now, origins)
-        elif isinstance(before, AppendedHead) and len(before.references) and not state.trainer.layers:
+        elif isinstance(before, AppendedHead) and len(before.references) and not state.learner.layers:
             # The stored features are what a frozen backbone would compute from the photos again.
             was, now = before.logits(before.references).argmax(1), best_rows(state, before.references)
             origins = [f"reference photo {index}" for index in range(len(was))]

@@ -86,7 +86,7 @@ def predict(state: State, photos: Photos, top: int) -> list[dict[str, Any]]:
     while batch := list(islice(prepared, size)):
         origins, pixels = zip(*batch, strict=True)
         with exact_float32():
-            features = backbone(torch.stack(pixels).to(state.trainer.processes.device))
+            features = backbone(torch.stack(pixels).to(state.learner.processes.device))
         scores, rows = state.classifier(features.cpu()).softmax(1).topk(min(top, len(entries)))
         for origin, its_scores, its_rows in zip(origins, scores.tolist(), rows.tolist(), strict=True):
             ranked = zip(its_rows, its_scores, strict=True)

@@ -21,7 +21,7 @@ def report_page(state: State, photos: Photos | None) -> str:
         recorded = {session.number: session.accuracy for session in manifest.sessions if session.accuracy}
         return render_report(manifest, recorded, _weakest_by_estimate(state), measured=False)
     test, accuracies = TestSet.of(photos, state.catalogue), {}
-    memo = Memo() if state.trainer.layers else None
+    memo = Memo() if state.learner.layers else None
     features = {}  # by the file of tuned weights, which many sessions share
     with state.transaction():
         for session in manifest.sessions:

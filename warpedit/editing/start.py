@@ -15,8 +15,8 @@ from warpedit.heads.appended import MOST_REFERENCES, AppendedHead
 from warpedit.heads.statistics import class_sums
 from warpedit.records import ClassEntry, Tuning
 from warpedit.sessions.base import light_training, train_base
+from warpedit.sessions.learner import Learner, resolve_tune
 from warpedit.sessions.samples import PhotoSamples, spread_over_classes
-from warpedit.sessions.trainer import SessionTrainer, resolve_tune
 from warpedit.store.catalogue import Catalogue
 from warpedit.store.manifest import Manifest, Setup, TunedLayer
 from warpedit.store.workspace import Files, Workspace
@@ -51,77 +51,88 @@ def within_backbone(tuning: Tuning) -> dict[str, Any]:
     return tuning.model_dump() | {"layers": layers}
 
 
-def fit_catalogue(trainer: SessionTrainer, backbone: Backbone, photos: Photos, epochs: int, seed: int) -> Catalogue:
-    """Fit `trainer` to the base classes."""
+def fit_catalogue(learner: Learner, backbone: Backbone, photos: Photos, epochs: int, seed: int) -> Catalogue:
+    """Fit `learner` to the base classes, from `usable` photos."""
     catalogue = Catalogue().with_classes(photos.names, session=0)
-    photos = usable(photos)
     rows = catalogue.rows(photos.names)
     samples = PhotoSamples(photos.items, [rows[photo.label or ""] for photo in photos.items], backbone, seed)
     if epochs and len(catalogue) > 1:
-        tune_base(trainer, samples, epochs, seed)
-    trainer.fit_base(samples)
+        tune_base(learner, samples, epochs, seed)
+    learner.fit_base(samples)
     return catalogue.with_photos(digests_by_class(photos.items))
 
 
-def keep_classes(trainer: SessionTrainer, backbone: Backbone, references: Photos | None, seed: int) -> Catalogue:
-    """Give `trainer` the model's own head, and protect that head's answers on `references`."""
+def own_labels(backbone: Backbone) -> list[str]:
     if backbone.labels is None or len(backbone.labels) < 2:
         raise WarpeditError("This checkpoint has no trained classes to keep. Give --base DATA to build a head.")
+    return backbone.labels
+
+
+def keep_classes(learner: Learner, backbone: Backbone, references: Photos | None, seed: int) -> Catalogue:
+    """Give `learner` the model's own head, and protect that head's answers on `references`."""
+    labels = own_labels(backbone)
     if references is None:
-        trainer.head = AppendedHead.on(*backbone.stock_head())
+        learner.head = AppendedHead.on(*backbone.stock_head())
     else:
-        items = usable(references).items
+        items = references.items
         if len(items) > MOST_REFERENCES:
             logger.warning("Using %d of the %d reference photos.", MOST_REFERENCES, len(items))
         samples = PhotoSamples(items[:MOST_REFERENCES], [0] * len(items[:MOST_REFERENCES]), backbone, seed)
-        features = trainer.prepare(samples).features(samples, 1, trainer.memo, "Reading reference photos")[:, 0]
-        trainer.head = AppendedHead.on(*backbone.stock_head(), features)
-        samples.labels = trainer.head.logits(features).argmax(1)
-        trainer.protect_base(samples)
-    named = enumerate(zip(backbone.labels, imagenet.aliases(backbone.labels), strict=True))
+        features = learner.prepare(samples).features(samples, 1, learner.memo, "Reading reference photos")[:, 0]
+        learner.head = AppendedHead.on(*backbone.stock_head(), features)
+        samples.labels = learner.head.logits(features).argmax(1)
+        learner.protect_base(samples)
+    named = enumerate(zip(labels, imagenet.aliases(labels), strict=True))
     entries = [ClassEntry(id=i, name=name, session=0, builtin=True, aliases=more) for i, (name, more) in named]
     return Catalogue(entries, len(entries))
 
 
 def first_session(
-    trainer: SessionTrainer, backbone: Backbone, catalogue: Catalogue, head: Any, model: str | None, seed: int
+    learner: Learner,
+    backbone: Backbone,
+    catalogue: Catalogue,
+    head: Any,
+    model: str | None,
+    seed: int,
+    skipped: int = 0,
 ) -> State:
     files, (description, weights) = Files(), backbone.pack()
     setup = Setup(
         library=backbone.library,  # type: ignore[arg-type]
         model=model,
         head=head,
-        tune=trainer.tune,  # type: ignore[arg-type]
-        tuning=trainer.tuning,
+        tune=learner.tune,  # type: ignore[arg-type]
+        tuning=learner.tuning,
         seed=seed,
-        layers=[TunedLayer(name=shown(layer.name), fingerprint=fingerprint(layer)) for layer in trainer.layers],
+        layers=[TunedLayer(name=shown(layer.name), fingerprint=fingerprint(layer)) for layer in learner.layers],
         versions={"warpedit": warpedit.__version__} | {name: version(name) for name in ("torch", backbone.library)},
         description=files.put_json("model", description),
         weights=files.put("start", "safetensors", weights),
-        bases=put_tensors(files, "bases", trainer.protection.bases()) if trainer.protection else None,
+        bases=put_tensors(files, "bases", learner.protection.bases()) if learner.protection else None,
     )
-    for name, reason in trainer.skipped.items():
+    for name, reason in learner.skipped.items():
         logger.info("Not tuning %s: %s", shown(name), reason)
-    state = State(Workspace(Manifest(setup=setup, sessions=[]), files), backbone, trainer)
+    state = State(Workspace(Manifest(setup=setup, sessions=[]), files), backbone, learner)
     state.catalogue, state.calibration = catalogue, None
     photos = sum(entry.examples for entry in catalogue.entries)
     source = f"from {photos} photos" if photos else "of the model's own"
+    source += f", skipping {skipped} file(s)" if skipped else ""
     state.commit("init", f"Started with {len(catalogue)} classes {source}")
     return state
 
 
-def tune_base(trainer: SessionTrainer, samples: PhotoSamples, epochs: int, seed: int) -> None:
+def tune_base(learner: Learner, samples: PhotoSamples, epochs: int, seed: int) -> None:
     """Train the last blocks on the base classes, before anything is protected."""
     from accelerate import Accelerator
 
-    unprotected = SessionTrainer(trainer.model, tune="full", layers=trainer.tuning.layers)
+    unprotected = Learner(learner.model, tune="full", layers=learner.tuning.layers)
     chosen = spread_over_classes(samples.labels, 8 * (int(samples.labels.max()) + 1))
     few = samples.subset(chosen)
     features = unprotected.prepare(few).features(few, 1, None, "Reading base photos")
     sums, counts = class_sums(features, few.labels, int(few.labels.max()) + 1)
     weights, means = [layer.weight for layer in unprotected.layers], (sums / counts[:, None]).float()
     settings, draw = light_training(epochs), samples.fresh_views()
-    train_base(trainer.model, draw, samples.labels, settings, Accelerator(), weights=weights, means=means, seed=seed)
+    train_base(learner.model, draw, samples.labels, settings, Accelerator(), weights=weights, means=means, seed=seed)
 
 
 def usable(photos: Photos) -> Photos:

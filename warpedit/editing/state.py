@@ -19,8 +19,8 @@ from warpedit.records import Calibration
 from warpedit.rotation.summary import summarise
 from warpedit.rotation.views import Layer, as_layer, weight_attribute
 from warpedit.sessions.encoder import Encoder
+from warpedit.sessions.learner import Learner
 from warpedit.sessions.protection import Protection
-from warpedit.sessions.trainer import SessionTrainer
 from warpedit.store.catalogue import Catalogue
 from warpedit.store.manifest import Accuracy, Session, Stored, TunedLayer
 from warpedit.store.workspace import Files, Workspace
@@ -32,9 +32,9 @@ class State:
     catalogue: Catalogue
     calibration: Calibration | None
 
-    def __init__(self, workspace: Workspace, backbone: Backbone, trainer: SessionTrainer) -> None:
-        self.workspace, self.backbone, self.trainer = workspace, backbone, trainer
-        self._start = [layer.weight.detach().clone() for layer in trainer.layers]
+    def __init__(self, workspace: Workspace, backbone: Backbone, learner: Learner) -> None:
+        self.workspace, self.backbone, self.learner = workspace, backbone, learner
+        self._start = [layer.weight.detach().clone() for layer in learner.layers]
         self._classifier: tuple[Any, Any, nn.Module] | None = None
 
     @classmethod
@@ -43,16 +43,16 @@ class State:
         for stored in workspace.manifest.files([workspace.current]).values():
             files.verified(stored)
         backbone = unpack(setup.library, files.read_json(setup.description), files.read(setup.weights))
-        trainer = SessionTrainer(backbone, head=setup.head, tune=setup.tune, **setup.tuning.model_dump())
-        trainer.layers = [_find_layer(backbone, layer) for layer in setup.layers]
-        state = cls(workspace, backbone, trainer)
+        learner = Learner(backbone, head=setup.head, tune=setup.tune, **setup.tuning.model_dump())
+        learner.layers = [_find_layer(backbone, layer) for layer in setup.layers]
+        state = cls(workspace, backbone, learner)
         state.checkout(workspace.current)
         return state
 
     @property
     def head(self) -> Head:
-        assert self.trainer.head is not None
-        return self.trainer.head
+        assert self.learner.head is not None
+        return self.learner.head
 
     @property
     def classifier(self) -> nn.Module:
@@ -66,31 +66,31 @@ class State:
     @cached_property
     def encoder(self) -> Encoder:
         """In float32, whatever the tuning uses."""
-        weights = [layer.weight for layer in self.trainer.layers]
-        return Encoder(self.backbone, weights, self.backbone.probe(1), self.trainer.processes, bf16=False)
+        weights = [layer.weight for layer in self.learner.layers]
+        return Encoder(self.backbone, weights, self.backbone.probe(1), self.learner.processes, bf16=False)
 
     def checkout(self, session: Session) -> None:
         catalogue = Catalogue.of(self.workspace, session)
         try:
-            head = self.trainer.head_type(**self._tensors(session.head))
+            head = self.learner.head_type(**self._tensors(session.head))
             tuned = self._tensors(session.tuned) if session.tuned else None
             if len(head) != len(catalogue):
                 raise ValueError(f"{len(head)} rows for {len(catalogue)} classes")
             with torch.no_grad():
-                head.logits(self.backbone(self.backbone.probe(1).to(self.trainer.processes.device)))
-                for index, (layer, start) in enumerate(zip(self.trainer.layers, self._start, strict=True)):
+                head.logits(self.backbone(self.backbone.probe(1).to(self.learner.processes.device)))
+                for index, (layer, start) in enumerate(zip(self.learner.layers, self._start, strict=True)):
                     layer.weight.copy_(tuned[str(index)] if tuned else start)
         except WarpeditError:
             raise
         except Exception as error:
             raise WarpeditError(f"The state of session {session.number} does not fit its model: {error}") from error
-        self.trainer.head, self.trainer.protection = head, None
+        self.learner.head, self.learner.protection = head, None
         self.catalogue, self.calibration = catalogue, session.calibration
 
     def load_protection(self) -> None:
         bases, masks = self.workspace.manifest.setup.bases, self.workspace.current.masks
-        if self.trainer.protection is None and bases and masks:
-            self.trainer.protection = Protection.restore(self.trainer.layers, *map(self._tensors, (bases, masks)))
+        if self.learner.protection is None and bases and masks:
+            self.learner.protection = Protection.restore(self.learner.layers, *map(self._tensors, (bases, masks)))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -108,13 +108,13 @@ class State:
 
     def commit(self, action: Any, summary: str, *, report: Any = None, accuracy: dict[str, Any] | None = None) -> int:
         """Record the running model as the next session, and return its number."""
-        sessions, files, protection = self.workspace.manifest.sessions, self.workspace.files, self.trainer.protection
+        sessions, files, protection = self.workspace.manifest.sessions, self.workspace.files, self.learner.protection
         previous = sessions[-1] if sessions else None
         backbone: dict[str, Any] = {"tuned": None, "masks": None, "frozen_share": None, "frozen_by_layer": {}}
         if previous:
             backbone = {key: getattr(previous, key) for key in backbone}
-        if action == "add" and self.trainer.layers:
-            tuned = {str(index): layer.weight for index, layer in enumerate(self.trainer.layers)}
+        if action == "add" and self.learner.layers:
+            tuned = {str(index): layer.weight for index, layer in enumerate(self.learner.layers)}
             backbone["tuned"] = put_tensors(files, "tuned", tuned)
         if action in ("init", "add") and protection:
             frozen = summarise(protection.spaces, {})

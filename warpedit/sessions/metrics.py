@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warpedit.heads import Head
-from warpedit.heads.statistics import folds
+from warpedit.heads.statistics import class_sums, folds
 
 _MOST_FOLDS = 10
 
@@ -50,9 +50,11 @@ def leave_one_out(before: Head, features: Tensor, labels: Tensor) -> dict[int, f
 
 
 def nearest_classes(before: Head, features: Tensor, labels: Tensor, count: int = 3) -> dict[int, list[int]]:
-    """For each class in `labels`, the other rows that its shots scored highest on before the session."""
+    """For each class in `labels`, the other rows that its mean shot scored highest on before the session."""
+    sums, counts = class_sums(features[:, :1], labels, int(labels.max()) + 1)
     nearest = {}
-    for row in labels.unique().tolist():
-        ranked = before.logits(features[labels == row, 0]).mean(0).topk(min(count + 1, len(before))).indices
-        nearest[row] = [other for other in ranked.tolist() if other != row][:count]
+    for rows in labels.unique().split(1024):
+        ranked = before.logits(sums[rows] / counts[rows, None]).topk(min(count + 1, len(before))).indices
+        for row, others in zip(rows.tolist(), ranked.tolist(), strict=True):
+            nearest[row] = [other for other in others if other != row][:count]
     return nearest

@@ -1,7 +1,7 @@
 """Model inputs by index and view, from photos or from a user's loader."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from warpedit.errors import WarpeditError
 from warpedit.sessions.spool import Spool
 
 
-@runtime_checkable
 class Samples(Protocol):
     labels: Tensor  # (samples,): head rows
     augmented: bool  # whether views past 0 exist
@@ -72,10 +71,6 @@ class LoaderSamples:
 
     def key(self, index: int) -> str:
         return f"{id(self)}/{index}"
-
-
-def as_samples(data: Any) -> Samples:
-    return data if isinstance(data, Samples) else LoaderSamples(data)
 
 
 def spread_over_classes(labels: Tensor, most: int | None) -> list[int]:

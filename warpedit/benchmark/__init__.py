@@ -1,0 +1,1 @@
+"""Recipes, protocols, tables and plots."""

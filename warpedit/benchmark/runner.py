@@ -1,0 +1,134 @@
+"""`warpedit run`: each piece of work is saved as it ends, so a killed run resumes where it stopped."""
+
+import hashlib
+import json
+import logging
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
+
+from warpedit.benchmark import base_model
+from warpedit.benchmark.experiment import Experiment
+from warpedit.benchmark.layouts import read_corpus, read_old_photos
+from warpedit.benchmark.plots import write_plots
+from warpedit.benchmark.protocol import Schedule
+from warpedit.benchmark.recipe import Recipe
+from warpedit.benchmark.results import markdown_table, summarise_draws
+from warpedit.data.photos import Photos, checked
+from warpedit.errors import WarpeditError
+from warpedit.sessions.samples import PhotoSamples
+from warpedit.store.manifest import MANIFEST
+from warpedit.store.workspace import Workspace, write_atomically
+
+logger = logging.getLogger(__name__)
+
+
+def run_recipe(
+    recipe: Recipe,
+    data: Path,
+    out: Path,
+    *,
+    base_weights: Path | None = None,
+    splits: Path | None = None,
+    tracker: str | None = None,
+) -> dict[str, Any] | None:
+    """The contents of results.json in the first process, and None in the others."""
+    run = _Run(recipe, data, out, base_weights, splits, tracker)
+    (out / "parts").mkdir(parents=True, exist_ok=True)
+    results = {name: [run.part(name, draw) for draw in range(run.schedule.draws)] for name in recipe.methods}
+    for tracker_in_use in run.accelerator.trackers:
+        tracker_in_use.finish()
+    if not run.accelerator.is_main_process:
+        return None
+    summary = summarise_draws(recipe, results) | {"processes": run.accelerator.num_processes}
+    summary["threads"] = torch.get_num_threads()
+    write_atomically(out / "results.json", json.dumps(summary, indent=1).encode())
+    write_atomically(out / "results.md", markdown_table(recipe, summary).encode())
+    write_plots(summary, out)
+    return summary
+
+
+class _Run:
+    def __init__(
+        self, recipe: Recipe, data: Path, out: Path, weights: Path | None, splits: Path | None, tracker: str | None
+    ) -> None:
+        if weights is not None and not weights.is_file():
+            raise WarpeditError(f"No such file: {weights}")
+        self.recipe, self.out, self.weights = recipe, out, weights
+        self.schedule = Schedule(recipe, read_corpus(recipe.data, data), splits)
+        self.old = read_old_photos(recipe.data, data) if recipe.protocol.base_classes == 0 else []
+        try:
+            # Without `cpu`, a launcher's CPU processes would each believe that they are alone.
+            self.accelerator = Accelerator(cpu=not torch.accelerator.is_available(), log_with=tracker, project_dir=out)
+        except ValueError as error:
+            raise WarpeditError(str(error)) from error
+        if tracker and not self.accelerator.log_with:
+            raise WarpeditError(f"The tracker {tracker!r} is not installed. Install it with pip.")
+        self.accelerator.init_trackers("warpedit")
+        # Saved work is filed under everything that it depends on, so changed settings never reuse it.
+        self.base_key = _digest(
+            recipe.model_dump(include={"model", "base"}),
+            recipe.protocol.seed,
+            [(Path(photo.origin).name, photo.label) for photo in self.schedule.base],
+            weights and hashlib.sha256(weights.read_bytes()).hexdigest(),
+        )
+
+    def part(self, name: str, draw: int) -> dict[str, Any]:
+        method, recipe = self.recipe.methods[name], self.recipe
+        key = _digest(
+            self.base_key,
+            method.model_dump(exclude={"versus", "published"}),
+            method.settings(recipe.paper).model_dump(),
+            [[Path(photo.origin).name for photo in shots] for shots in self.schedule.sessions(method, draw)],
+            (recipe.protocol.evaluate, len(self.schedule.test), len(self.old)),
+        )
+        path = self.out / "parts" / f"{name}-{draw}-{key}.json"
+        done = path.exists()
+        self.accelerator.wait_for_everyone()  # all must have looked before the first one writes
+        if done:
+            return json.loads(path.read_bytes())
+        logger.info("Running %s, draw %d of %d", name, draw + 1, self.schedule.draws)
+        leaves = draw == 0 and name == ("default" if "default" in recipe.methods else list(recipe.methods)[-1])
+        staging = self.out / "parts" / "workspace" if leaves and self.accelerator.is_main_process else None
+        if staging:
+            shutil.rmtree(staging, ignore_errors=True)
+        result = self.experiment.run(name, draw, staging)
+        if staging:
+            self._keep(staging)
+        if self.accelerator.is_main_process:
+            write_atomically(path, json.dumps(result).encode())
+        return result
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        recipe, schedule = self.recipe, self.schedule
+        backbone, photos = base_model.build_backbone(recipe), checked(Photos(schedule.base)).items
+        rows = {name: row for row, name in enumerate(schedule.base_names)}
+        base = PhotoSamples(photos, [rows[photo.label or ""] for photo in photos], backbone, recipe.protocol.seed)
+        if self.weights:
+            base_model.load_weights(backbone, self.weights)
+        elif recipe.base:
+            checkpoint = self.out / "parts" / f"base-{self.base_key}.pt"
+            base_model.train(base, recipe.base, self.accelerator, checkpoint, recipe.protocol.seed)
+            for buffer in backbone.buffers():  # BatchNorm statistics differ between processes after the last step
+                buffer.copy_(broadcast(buffer))
+            if self.accelerator.is_main_process:
+                write_atomically(self.out / "base.safetensors", safetensors.torch.save(backbone.plain_state()))
+        return Experiment(recipe, schedule, backbone, base, self.old, self.accelerator)
+
+    def _keep(self, staging: Path) -> None:
+        """An earlier run's workspace is set aside, not deleted: its owner may have added to it."""
+        target = self.out / "workspace"
+        if (target / MANIFEST).exists():
+            target.replace(self.out / f"workspace-{_digest(Workspace.open(target).manifest.to_bytes().decode())}")
+        staging.replace(target)
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
