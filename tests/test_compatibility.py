@@ -1,0 +1,109 @@
+"""The two promises: stored workspaces open, and programs keep working. Lines here are only ever added."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import warpedit
+from tests.builders import PROBES, photo, photos
+from warpedit.cli import app
+from warpedit.records import Tuning
+
+FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/format-*/*/warpedit.json"))
+
+
+def test_there_is_a_fixture_for_each_head():
+    assert {"whitened", "prototype", "gkeal", "appended"} <= {path.name for path in FIXTURES}
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_released_workspace_opens_and_continues(tmp_path, fixture):
+    expected = json.loads(fixture.with_suffix(".json").read_bytes())
+    work = shutil.copytree(fixture, tmp_path / "work")
+    editor = warpedit.Editor.load(work)
+    assert editor.classes() == expected["classes"]
+    for answer, scores in zip(editor.predict(PROBES, top=99), expected["scores"], strict=True):
+        assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(scores, abs=2e-3)
+    report = editor.add(photos(["nut"]) | {"Café": [photo("mug", 0), photo("mug", 7)]})
+    assert (report["skipped"], [one["examples"] for one in report["classes"]]) == (1, [4, 5])
+    editor.rollback(1)
+    editor.save(work)
+    assert [one["name"] for one in warpedit.Editor.load(work).classes()[-2:]] == ["mug", "gone"]
+
+
+TABLE = "split=None, image_column=None, label_column=None"
+SIGNATURES = {
+    "rotate_model": "model, layers, calib_loader, *, rank='compact', output_basis='identity', loss_fn=None",
+    "protect": "model, loader, fraction=0.1, *, loss_fn=None",
+    "fold_model": "model",
+    "rotation_summary": "model",
+    "Editor.create": "model, *, base=None, reference=None, head=None, tune=None, base_epochs=0, image_size=None, "
+    f"seed=0, layers='auto', processor=None, model_args=None, {TABLE}",
+    "Editor.load": "source, *, revision=None",
+    "Editor.save": "self, path",
+    "Editor.add": f"self, data, *, dry_run=False, check=None, max_drop=None, {TABLE}",
+    "Editor.remove": "self, name",
+    "Editor.rename": "self, old, new",
+    "Editor.rollback": "self, session",
+    "Editor.calibrate": f"self, data, *, reject_rate=0.05, {TABLE}",
+    "Editor.predict": "self, images, *, top=5",
+    "Editor.evaluate": f"self, data, *, {TABLE}",
+    "Editor.classes": "self",
+    "Editor.log": "self",
+    "Editor.report": f"self, out, *, data=None, {TABLE}",
+    "Editor.export": "self, out, *, format='stock'",
+    "Editor.push_to_hub": "self, repo, *, private=True, data=None",
+    "SessionTrainer": "model, *, head='whitened', tune=None, accelerator=None, **settings",
+    "SessionTrainer.fit_base": "self, loader",
+    "SessionTrainer.fit_session": "self, loader",
+    "SessionTrainer.logits": "self, inputs",
+    "SessionTrainer.evaluate": "self, loader",
+}
+SETTINGS = (
+    "layers rank fraction basis weighted_basis output_basis score mask_shape steps lr momentum cosine_scale augment "
+    "refresh basis_photos score_photos score_batch precision"
+)
+COLUMNS = "--split --image-column --label-column"
+COMMANDS = {
+    "demo": "--out --json",
+    "init": f"work --model --base --reference --head --tune --base-epochs --image-size --seed {COLUMNS} --json",
+    "add": f"work data --dry-run --check --max-drop {COLUMNS} --json",
+    "remove": "work name --json",
+    "rename": "work old new --json",
+    "calibrate": f"work data --reject-rate {COLUMNS} --json",
+    "rollback": "work session --json",
+    "predict": "work images --top --json",
+    "evaluate": f"work data {COLUMNS} --json",
+    "classes": "work --json",
+    "log": "work --json",
+    "report": f"work out --data {COLUMNS} --json",
+    "export": "work out --format --json",
+    "push": "work repo --public --data --json",
+    "pull": "repo work --revision --json",
+    "run": "recipe --data --out --base-weights --splits --method --set --tracker --json",
+}
+
+
+def test_public_names():
+    assert set(warpedit.__all__) == {name.split(".")[0] for name in SIGNATURES} | {"WarpeditError", "CheckFailed"}
+    for owner in ("Editor", "SessionTrainer"):
+        public = {f"{owner}.{name}" for name in vars(getattr(warpedit, owner)) if not name.startswith("_")}
+        assert public == {name for name in SIGNATURES if name.startswith(f"{owner}.")}
+    assert list(Tuning.model_fields) == SETTINGS.split()
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_public_arguments(name):
+    owner, _, member = name.partition(".")
+    target = getattr(getattr(warpedit, owner), member) if member else getattr(warpedit, owner)
+    bare = [one.replace(annotation=one.empty) for one in inspect.signature(target).parameters.values()]
+    assert str(inspect.Signature(bare)) == f"({SIGNATURES[name]})"
+
+
+def test_public_flags():
+    commands = typer.main.get_command(app).commands
+    assert {name: " ".join(one.opts[0] for one in command.params) for name, command in commands.items()} == COMMANDS
