@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 from tests.rotation.cases import train
 from warpedit import SessionTrainer, WarpeditError, protect, rotate_model
-from warpedit.records import PAPER_TUNING
+from warpedit.records import PAPER_TUNING, Tuning
 from warpedit.sessions.prefix import Prefix
 from warpedit.sessions.spool import Spool
+from warpedit.sessions.steps import Stepper
 
 MEANS = torch.randn(9, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -69,6 +70,13 @@ def test_the_fast_path_takes_the_steps_of_the_public_transform():
     train(lambda inputs: cosines(model(inputs)), shots * 4, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))
     assert_close(trainer._learner.model[3].weight, model[3].weight, atol=1e-5, rtol=0)
     assert (model[3].weight - network()[3].weight).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("ways", "shots", "share"), [(5, 5, 1), (10, 1, 1), (1, 5, 0.2), (5, 20, 0.25)])
+def test_few_classes_or_many_shots_take_shorter_steps(ways, shots, share):
+    weight, gradient = torch.tensor([100.0, 0]), torch.tensor([0, 2.0])
+    Stepper([weight], Tuning(), torch.arange(ways).repeat(shots)).step(0.1, [gradient])
+    assert -float(weight @ gradient) == pytest.approx(0.75 * share * 0.1)  # the fall in the loss, to first order
 
 
 def test_the_prefix_runs_once_for_each_shot():

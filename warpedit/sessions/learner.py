@@ -150,7 +150,7 @@ class Learner:
 
     def _tune(self, samples: Samples, head: Head, memo: Memo | None) -> list[float]:
         encoder, weights, total = self.prepare(samples), self._weights(), len(samples.labels)
-        logits, stepper = self._training_logits(head), Stepper(weights, self.tuning)
+        logits, stepper = self._training_logits(head), Stepper(weights, self.tuning, samples.labels)
         varied = self.tuning.augment and samples.augmented
         losses = []
         for step in track(range(self.tuning.steps), "Tuning"):

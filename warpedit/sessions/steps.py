@@ -13,11 +13,17 @@ _LOSS_SHARE = 0.75
 # A loss that stays high must not buy a long step.
 _MOST_LOSS = 0.5
 _LONGEST_STEP = 0.005  # of the weights' norm
+# That share suits a session of this shape. With fewer classes, a step mostly pulls everything toward them.
+# With more shots, their gradients cancel and the same share of the loss takes a far longer step, although the
+# class means have less left to gain. Either way the old classes pay, so the share shrinks.
+_WAYS, _SHOTS = 5, 5
 
 
 class Stepper:
-    def __init__(self, weights: Sequence[Tensor], tuning: Tuning) -> None:
+    def __init__(self, weights: Sequence[Tensor], tuning: Tuning, labels: Tensor) -> None:
         self.weights, self.tuning = weights, tuning
+        ways = len(labels.unique())
+        self.share = _LOSS_SHARE * min(1, ways / _WAYS) * min(1, _SHOTS * ways / len(labels))
         self.velocities: list[Tensor] = []
         self.longest = _LONGEST_STEP * _norm(weights)
 
@@ -28,7 +34,7 @@ class Stepper:
             length = _norm(gradients)
             if not length > 1e-12:
                 return
-            lr = min(_LOSS_SHARE * min(loss, _MOST_LOSS) / length, self.longest) / length
+            lr = min(self.share * min(loss, _MOST_LOSS) / length, self.longest) / length
         if self.tuning.momentum:
             for gradient, velocity in zip(gradients, self.velocities, strict=False):
                 gradient.add_(velocity, alpha=self.tuning.momentum)
