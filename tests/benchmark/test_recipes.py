@@ -116,7 +116,7 @@ def test_shot_lists_are_checked_against_the_data(cli, data, tmp_path, text, mess
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_built_in_recipe_is_valid_and_starts_with_its_command(name):
     assert load_recipe(name).methods
-    path = Path(experiment.__file__).with_name("recipes") / f"{name}.toml"
+    path = Path(__file__).parents[2] / "recipes" / f"{name}.toml"
     assert path.read_text(encoding="utf-8").startswith(f"# warpedit run {name} ")
 
 

@@ -107,6 +107,13 @@ def test_a_moved_workspace_works_without_its_model_or_a_network(tmp_path, model_
     moved.export(tmp_path / "out")
 
 
+def test_after_saving_a_copy_the_original_can_go(tmp_path, work):
+    editor = Editor.load(work)
+    editor.save(tmp_path / "copy")
+    shutil.rmtree(work)
+    assert editor.add(photos(["mug"]))["session"] == 1
+
+
 def test_a_folder_of_other_things_is_never_written_into(tmp_path, work):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "config.json").write_text("{}")

@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -93,12 +92,12 @@ class Recipe(Record):
 
 
 def recipe_names() -> list[str]:
-    return sorted(entry.name.removesuffix(".toml") for entry in _builtin().iterdir() if entry.name.endswith(".toml"))
+    return sorted(path.stem for path in _builtin().glob("*.toml"))
 
 
 def load_recipe(name: str, changes: Sequence[str] = (), only: Sequence[str] = ()) -> Recipe:
     """A built-in recipe or a file, with `KEY=VALUE` changes, and with `only` those methods if any."""
-    source: Any = _builtin() / f"{name}.toml" if name in recipe_names() else Path(name)
+    source = _builtin() / f"{name}.toml" if name in recipe_names() else Path(name)
     if not source.is_file():
         raise WarpeditError(f"No such recipe or file: {name}. The recipes are {', '.join(recipe_names())}.")
     with source.open("rb") as file:
@@ -133,5 +132,7 @@ def _apply(values: dict[str, Any], change: str) -> None:
         values[last] = text
 
 
-def _builtin() -> Any:
-    return files("warpedit") / "benchmark" / "recipes"
+def _builtin() -> Path:
+    """`recipes/` is inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "recipes" if (package / "recipes").is_dir() else package.with_name("recipes")

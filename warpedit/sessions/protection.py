@@ -60,7 +60,7 @@ class Protection:
             U, V = bases.get(f"{index}.U"), bases.get(f"{index}.V")
             fits = U is None or (U.ndim == 3 and U.shape[:2] == (view.groups, view.d) and U.shape[2] <= view.d)
             space = Subspace(view, U if fits else None, V, device).to(device)
-            bits = np.unpackbits(masks[str(index)].numpy())
+            bits = np.unpackbits(masks.get(str(index), torch.zeros(0)).byte().numpy())
             if not fits or not 0 <= len(bits) - space.mask.numel() < 8:
                 raise WarpeditError(f"The stored basis or mask of {layer.name} does not fit that layer.")
             space.mask = torch.from_numpy(bits[: space.mask.numel()]).bool().view_as(space.mask).to(device)

@@ -8,9 +8,13 @@ from typing import Any
 
 from warpedit.errors import WarpeditError, listing, suggest
 from warpedit.limits import MAX_CLASSES, MAX_NAME_LENGTH
-from warpedit.records import ClassEntry, parse
+from warpedit.records import ClassEntry, Record, parse
 from warpedit.store.manifest import Session
 from warpedit.store.workspace import Workspace
+
+
+class _Stored(Record):
+    classes: list[ClassEntry]
 
 
 class Catalogue:
@@ -21,7 +25,7 @@ class Catalogue:
 
     @classmethod
     def of(cls, workspace: Workspace, session: Session) -> "Catalogue":
-        entries = [parse(ClassEntry, e, session.classes.name) for e in workspace.files.read_json(session.classes)]
+        entries = parse(_Stored, {"classes": workspace.files.read_json(session.classes)}, session.classes.name).classes
         return cls(entries, workspace.current.next_id)
 
     def __len__(self) -> int:

@@ -35,7 +35,7 @@ class Files:
     """Stored files: those of the folder that was opened, and new ones in a scratch folder until they are saved."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+        self.folders = [folder] if folder else []  # a save adds its own, so either copy may be deleted
         self._fresh: set[str] = set()
 
     @cached_property
@@ -57,8 +57,8 @@ class Files:
 
     def path(self, stored: Stored) -> Path:
         """Where the file is, after checking that it is there and has its size."""
-        folder = self._scratch if stored.name in self._fresh or self._folder is None else self._folder
-        path = folder / stored.name
+        folders = [self._scratch] if stored.name in self._fresh else self.folders
+        path = next((f for f in folders if (f / stored.name).exists()), folders[0]) / stored.name
         if path.is_symlink() or not path.is_file():
             raise WarpeditError(f"{path} is missing, or is not a plain file. Restore it, or pull again.")
         if path.stat().st_size != stored.size:
@@ -133,6 +133,8 @@ class Workspace:
                 write_atomically(folder / MANIFEST, self.manifest.to_bytes())
             finally:
                 _sweep(folder)
+        if folder.absolute() / STATE not in self.files.folders:
+            self.files.folders.append(folder.absolute() / STATE)
 
     @property
     def _needed(self) -> dict[str, Stored]:
