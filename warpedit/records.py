@@ -101,6 +101,6 @@ class ClassEntry(Record):
 class Calibration(Record):
     session: int
     temperature: float = Field(gt=0)
-    threshold: Share
+    threshold: float = Field(ge=0)  # on the top logit less the mean logit
     reject_rate: Share
     stale: bool = False

@@ -131,6 +131,7 @@ def test_a_recipe_saved_by_windows_reads_the_same(tmp_path):
     [
         (RECIPE.encode("utf-16"), "UTF-8"),
         (RECIPE.replace('"Mine"', "“Mine”").encode(), "line 1"),
+        (RECIPE.replace("= 4", "=\xa04").encode(), r"=\\xa04"),
         ((RECIPE + "haed = 1").encode(), "haed"),
         ((RECIPE + "tuning = { rnak = 1 }").encode(), "rnak"),
         ((RECIPE + "gkeal = { kernels = 1000000 }").encode(), "10000"),

@@ -5,9 +5,11 @@ import random
 
 import pytest
 import timm
+import torch
 
 from tests.builders import BASE, PROBES, new_editor, photo, photos, scores, tiny_timm
 from warpedit import CheckFailed, Editor, WarpeditError
+from warpedit.backbones.loading import read_stock
 
 HEADS = ["whitened", "prototype", "gkeal", "appended"]
 every_head = pytest.mark.parametrize("head", HEADS)
@@ -134,6 +136,9 @@ def test_calibration_rejects_is_exported_and_goes_stale(tmp_path, caplog):
     editor.export(tmp_path / "out")
     exported = json.loads((tmp_path / "out" / "config.json").read_text())["warpedit"]["calibration"]
     assert (exported["threshold"], exported["stale"]) == (result["threshold"], False)
+    stock = read_stock(tmp_path / "out")
+    logits = stock.logits(torch.stack([stock.prepare(image) for some in held_out.values() for image in some]))
+    assert (logits.amax(1) - logits.mean(1) < exported["threshold"]).tolist() == [not one["label"] for one in answers]
     assert scores(Editor.create(tmp_path / "out")) == pytest.approx(scores(editor), abs=1e-5)
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from warpedit.heads import AppendedHead, GkealHead, PrototypeHead, WhitenedHead
 from warpedit.heads.statistics import fit_scale, folds
-from warpedit.sessions.metrics import calibration_error, leave_one_out
+from warpedit.sessions.metrics import calibration_error, fit_temperature, leave_one_out
 
 WIDTH = 16
 MEANS = torch.randn(300, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -126,6 +126,7 @@ def test_the_fitted_scale_recovers_a_known_temperature():
     logits = 2 * torch.randn(5000, 10)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
     assert fit_scale(4 * logits, labels) == pytest.approx(0.25, rel=0.05)
+    assert fit_temperature(4 * logits, labels) == pytest.approx(4, rel=0.1)
     right = logits.argmax(1) == labels
     assert (
         calibration_error(logits.softmax(1).amax(1), right)

@@ -1,5 +1,6 @@
 """Recipes: TOML that says what to run, and nothing that could name code or a file."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -109,7 +110,10 @@ def load_recipe(name: str, changes: Sequence[str] = (), only: Sequence[str] = ()
     except UnicodeDecodeError as error:
         raise WarpeditError(f"{name} is not UTF-8, as TOML must be. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise WarpeditError(f"{name} is not valid TOML: {error}") from error
+        # Quoted with escapes, since the cause is often a curly quote or a space that only looks like one.
+        at = re.search(r"line (\d+)", str(error))
+        line = "\n  " + ascii(data.decode("utf-8-sig").split("\n")[int(at[1]) - 1][:120]) if at else ""
+        raise WarpeditError(f"{name} is not valid TOML: {error}{line}") from error
     for change in changes:
         _apply(values, change)
     recipe = parse(Recipe, values, f"The recipe {name}")

@@ -1,5 +1,8 @@
 """The command line: arguments in, one call, text or JSON out. Heavy imports wait until a command needs them."""
 
+import io
+import sys
+
 import typer
 
 from warpedit.cli import changing, reading, research, shipping
@@ -40,6 +43,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot encode must not end a command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with showing_logs():
             app(arguments, prog_name="warpedit")

@@ -132,7 +132,7 @@ def calibrate(
         f"Session {report['session']}: temperature {report['temperature']:.3f}, from {report['count']} photos.\n"
         f"Calibration error on them: {report['calibration_error_before']:.3f} before, "
         f"{report['calibration_error']:.3f} after.\n"
-        f"Scores below {report['threshold']:.3f} are unknown, which rejects {percent(report['rejected'])} of them."
+        f"The threshold for unknown is {report['threshold']:.3f}, which rejects {percent(report['rejected'])} of them."
     )
 
 

@@ -12,12 +12,11 @@ from torch import Tensor
 from warpedit.data.photos import Photo, Photos, checked, decoded
 from warpedit.editing.state import State
 from warpedit.errors import WarpeditError
-from warpedit.heads.statistics import fit_scale
 from warpedit.progress import track
 from warpedit.records import Calibration
 from warpedit.runtime import exact_float32
 from warpedit.sessions.encoder import Memo, batch_size_for
-from warpedit.sessions.metrics import accuracy_record, calibration_error
+from warpedit.sessions.metrics import accuracy_record, calibration_error, evidence, fit_temperature
 from warpedit.sessions.samples import PhotoSamples
 from warpedit.store.catalogue import Catalogue
 
@@ -87,11 +86,13 @@ def predict(state: State, photos: Photos, top: int) -> list[dict[str, Any]]:
         origins, pixels = zip(*batch, strict=True)
         with exact_float32():
             features = backbone(torch.stack(pixels).to(state.learner.processes.device))
-        scores, rows = state.classifier(features.cpu()).softmax(1).topk(min(top, len(entries)))
-        for origin, its_scores, its_rows in zip(origins, scores.tolist(), rows.tolist(), strict=True):
+        logits = state.classifier(features.cpu())
+        scores, rows = logits.softmax(1).topk(min(top, len(entries)))
+        known = (evidence(logits) >= threshold).tolist()
+        for origin, its_scores, its_rows, accepted in zip(origins, scores.tolist(), rows.tolist(), known, strict=True):
             ranked = zip(its_rows, its_scores, strict=True)
             best = [{"id": entries[row].id, "label": entries[row].name, "score": p} for row, p in ranked]
-            label = best[0]["label"] if its_scores[0] >= threshold else None
+            label = best[0]["label"] if accepted else None
             answers.append({"input": origin, "label": label, "score": its_scores[0], "top": best})
     return answers
 
@@ -112,20 +113,21 @@ def calibrate(state: State, photos: Photos, reject_rate: float) -> dict[str, Any
     features, rows = features_of(state, [test.photos[i] for i in fresh]), test.rows(state.catalogue)[fresh]
     before = _confidence(state, features)
     some = slice(None, None, 1 + len(rows) * len(state.catalogue) // _MOST_CALIBRATION_LOGITS)
-    temperature = 1 / fit_scale(state.head.logits(features[some]), rows[some])
+    temperature = fit_temperature(state.head.logits(features[some]), rows[some])
     number = state.workspace.current.number + 1
     fitted = Calibration(session=number, temperature=temperature, threshold=0, reject_rate=reject_rate)
     with state.transaction():
         state.calibration = fitted
         confidence, predicted = _confidence(state, features), best_rows(state, features)
-        threshold = float(confidence.quantile(reject_rate)) if reject_rate else 0.0
+        support = torch.cat([evidence(state.classifier(part)) for part in features.split(512)]).double()
+        threshold = float(support.quantile(reject_rate)) if reject_rate else 0.0
         state.calibration = fitted.model_copy(update={"threshold": threshold})
         report = {
             "session": number,
             "count": len(rows),
             "temperature": temperature,
             "threshold": threshold,
-            "rejected": float((confidence < threshold).double().mean()),
+            "rejected": float((support < threshold).double().mean()),
             "calibration_error_before": calibration_error(before, predicted == rows),
             "calibration_error": calibration_error(confidence, predicted == rows),
         }

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from warpedit.heads import Head
-from warpedit.heads.statistics import class_sums, folds
+from warpedit.heads.statistics import class_sums, fit_scale, folds
 
 _MOST_FOLDS = 10
+_ENOUGH_FOR_BINS = 200
 
 
 def accuracy_record(predicted: Tensor, labels: Tensor, names: Sequence[str], is_base: Sequence[bool]) -> dict[str, Any]:
@@ -33,6 +34,30 @@ def calibration_error(confidence: Tensor, right: Tensor, bins: int = 15) -> floa
     """Expected calibration error over equal-width bins."""
     which = (confidence * bins).long().clamp(max=bins - 1)
     return float(torch.bincount(which, right.double() - confidence).abs().sum() / len(confidence))
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """The temperature at which the top probability best matches the accuracy.
+
+    Cross-entropy gives the neighbourhood, but a few confident mistakes sway it. Given enough photos to fill
+    the bins, the calibration error itself then decides.
+    """
+    scale, right = fit_scale(logits, labels), logits.argmax(1) == labels
+
+    def error(factor: float) -> float:
+        confidence = (logits * (scale * factor)).softmax(1).amax(1)
+        return sum(calibration_error(confidence, right, bins) for bins in (7, 10, 15))
+
+    factors = [1.03**step for step in range(-14, 15)] if len(labels) >= _ENOUGH_FOR_BINS else [1.0]
+    return 1 / (scale * min(factors, key=error))
+
+
+def evidence(logits: Tensor) -> Tensor:
+    """The top logit less the mean logit, on which "unknown" is decided.
+
+    The top probability would miss most strange photos: softmax hides that no class fits at all.
+    """
+    return (logits.amax(1) - logits.mean(1)).clamp(min=0)
 
 
 def leave_one_out(before: Head, features: Tensor, labels: Tensor) -> dict[int, float]:
