@@ -58,8 +58,11 @@ def compare(data: Path, old: int = 30, new: int = 5, per_class: int = 20, steps:
 @torch.no_grad()
 def classifier(batches: list[Any], classes: int) -> Any:
     """The pretrained encoder under a class-balanced logistic head."""
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=classes).eval()
-    # The checkpoint has no trained pre_classifier. This one passes its input through the ReLU after it.
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=classes, seq_classif_dropout=0.0
+    ).eval()
+    # The checkpoint has no trained pre_classifier. This one lifts its input clear of the ReLU after it, an
+    # offset that the head takes off again and that dropout would therefore wreck.
     torch.nn.init.eye_(model.pre_classifier.weight)
     model.pre_classifier.bias.fill_(10)
     features = torch.cat([model.distilbert(b["input_ids"], b["attention_mask"])[0][:, 0] for b in batches])

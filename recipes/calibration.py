@@ -2,7 +2,7 @@
 
 python recipes/calibration.py --data DATA --work runs/grocery/workspace
 
-DATA holds grocery/ and flickr1k/. The workspace is taken back two sessions, in memory, so that ten products
+DATA holds grocery/ and flickr1k/. The workspace is taken back to --session, in memory, so that later products
 are unseen. The even test rows of the others calibrate it, and the odd rows measure it.
 """
 
@@ -18,9 +18,9 @@ from warpedit.data.sources import read_photos
 from warpedit.sessions.metrics import calibration_error
 
 
-def measure(data: Path, work: Path) -> dict[str, float]:
+def measure(data: Path, work: Path, session: int) -> dict[str, float]:
     editor = Editor.load(work)
-    editor.rollback(len(editor.log()) - 3)
+    editor.rollback(session)
     names, test = {one["name"] for one in editor.classes()}, read_photos(data / "grocery" / "test.parquet").items
     known, unseen = ([photo for photo in test if (photo.label in names) == wanted] for wanted in (True, False))
     editor.calibrate(Photos(known[::2]), reject_rate=0.05)
@@ -28,7 +28,7 @@ def measure(data: Path, work: Path) -> dict[str, float]:
     right = [answer["top"][0]["label"] == photo.label for answer, photo in zip(answers, known[1::2], strict=True)]
 
     def rejected(photos: list[Photo]) -> int:
-        return sum(answer["label"] is None for answer in editor.predict(Photos(photos)))
+        return sum(answer["label"] is None for answer in editor.predict(Photos(photos))) if photos else 0
 
     scenes = read_photos(data / "flickr1k" / "test.parquet").items
     return {
@@ -46,5 +46,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--session", type=int, default=6)
     options = parser.parse_args()
-    print(json.dumps(measure(options.data, options.work), indent=1))
+    print(json.dumps(measure(options.data, options.work, options.session), indent=1))

@@ -1,0 +1,48 @@
+"""Runs each guide's code as written. A stand-in Hub serves a tiny model under the pretrained one's name."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.builders import BASE, contents, photo
+from tests.store.hub_standin import Repo
+
+ROOT = Path(__file__).parents[1]
+LAST_WORDS = {"keep-classes": "Saved as session 1", "catalogue": "'name': 'oil'", "research": "'count': 40"}
+
+
+@pytest.mark.parametrize("guide", LAST_WORDS)
+def test_a_guide_runs(guide, hub, cli, folders, model_folder, tmp_path, monkeypatch, capsys):
+    hub.repos["timm/resnet18.a1_in1k"] = Repo(private=False, commits={"1" * 40: contents(model_folder)})
+    folders("new_photos", ["mug", "kettle", "teapot lid"])
+    folders("everyday_photos", [f"scene {index}" for index in range(20)], 1)
+    folders("catalogue", BASE)
+    folders("held_out", BASE, first=20)
+    folders("this_week", ["mug", "apple"], first=10)
+    folders("next_week", ["oil"])
+    photo("mug", 50).save(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    names, said = {}, ""
+    text = (ROOT / "docs" / f"guide-{guide}.md").read_text(encoding="utf-8")
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+            said = capsys.readouterr().out
+            continue
+        for line in code.splitlines():
+            outcome = cli(*shlex.split(line)[1:])
+            assert outcome.code == 0, outcome.err
+            said = outcome.out
+    assert LAST_WORDS[guide] in said
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
