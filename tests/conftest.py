@@ -60,6 +60,7 @@ def hub(loopback_only, monkeypatch, tmp_path):
         for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # its client outlives a test
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
         yield server
         server.shutdown()
