@@ -14,7 +14,7 @@ from typing import Any
 from commands import measured, warpedit
 
 _DEFAULT_MODEL = "timm/resnet18.a1_in1k"
-_MOST_WEIGHT_DIFFERENCE = 0.05  # of the change that tuning made; float32 rounding alone gives up to 0.01
+_MOST_WEIGHT_DIFFERENCE = 0.05  # of the change that tuning made, which is small enough for rounding to show
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
