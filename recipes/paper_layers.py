@@ -33,7 +33,10 @@ class ThreeLayers(nn.Module):
         return F.conv2d(F.conv2d(x, W[..., None, None]), self.V[..., None, None], layer.bias)
 
     def folded(self) -> Tensor:
-        return (self.V @ self.coordinates.detach() @ self.U.T).reshape(self.layer.weight.shape)
+        """The tuned weight. Only the change is rotated back: W U Uᵀ differs from W by more than a short tuning does."""
+        weight = self.layer.weight.detach()
+        change = self.coordinates.detach() - weight.flatten(1) @ self.U
+        return weight + (self.V @ change @ self.U.T).reshape(weight.shape)
 
 
 @torch.no_grad()
