@@ -73,7 +73,11 @@ class Files:
         return path
 
     def read(self, stored: Stored) -> bytes:
-        return self.verified(stored).read_bytes()
+        path = self.path(stored)
+        data = path.read_bytes()
+        if hashlib.sha256(data).hexdigest() != stored.sha256:
+            raise _damaged(path)
+        return data
 
     def read_json(self, stored: Stored) -> Any:
         _check_json_size(self.path(stored))
