@@ -30,15 +30,15 @@ class FrozenEncoder(Encoder):
     """Features of the base model, remembered. It must be called only while the weights are the base model's."""
 
     def __init__(self, caches: Caches, layers: Sequence[Layer]) -> None:
-        self._inner, memo = caches.prefix(layers, bf16=False)
-        self._memo = memo if layers else None
+        backbone = caches.backbone
+        super().__init__(backbone, [layer.weight for layer in layers], backbone.probe(1), caches.processes, bf16=False)
+        self._memo = caches.prefix(layers, bf16=False)[1] if layers else None
         self._known: dict[str, Tensor] = {}
-        vars(self).update(vars(self._inner))
 
     def features(self, samples: Samples, views: int, memo: Memo | None, task: str) -> Tensor:
         assert isinstance(samples, PhotoSamples)
         keys = [samples.key(index) for index in range(len(samples.labels))]
         if missing := [index for index, key in enumerate(keys) if len(self._known.get(key, ())) < views]:
-            computed = self._inner.features(samples.subset(missing), views, self._memo, task)
+            computed = super().features(samples.subset(missing), views, self._memo, task)
             self._known.update(zip((keys[index] for index in missing), computed, strict=True))
         return torch.stack([self._known[key][:views] for key in keys])

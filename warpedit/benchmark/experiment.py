@@ -16,11 +16,14 @@ from warpedit.data.photos import Photo, Photos, checked
 from warpedit.editing.answers import TestSet, score
 from warpedit.editing.start import digests_by_class, first_session, keep_classes, usable, within_backbone
 from warpedit.heads import GkealHead, Head
+from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.summary import summarise
 from warpedit.sessions.learner import Learner
 from warpedit.sessions.processes import Processes
 from warpedit.sessions.samples import PhotoSamples
 from warpedit.store.catalogue import Catalogue
+
+_BASIS_SETTINGS = {"layers", "basis", "rank", "output_basis", "weighted_basis", "basis_photos", "precision"}
 
 
 class Experiment:
@@ -42,6 +45,7 @@ class Experiment:
         self.learners = {name: self._learner(method) for name, method in recipe.methods.items()}
         self.frozen = FrozenEncoder(self.caches, next((t.layers for t in self.learners.values() if t.layers), []))
         self._starts: dict[str, tuple[Head, Catalogue, dict[str, Tensor], Tensor]] = {}
+        self._bases: dict[str, dict[str, Subspace]] = {}
 
     def run(self, name: str, draw: int, workspace: Path | None) -> dict[str, Any]:
         """Records for each measured session. The backbone is the base model again afterwards."""
@@ -115,9 +119,16 @@ class Experiment:
             learner.head = GkealHead.fit(features, self.base.labels, **method.gkeal.model_dump())
         else:
             learner.head = learner.head_type.fit(features, self.base.labels)
-        learner.protect_base(self.base)
+        self._protect(learner)
         catalogue = Catalogue().with_classes(self.schedule.base_names, 0)
         return catalogue.with_photos(digests_by_class(list(self.base.photos)))
+
+    def _protect(self, learner: Learner) -> None:
+        """Neighbouring methods that differ only in how they score or step share one decomposition."""
+        key = learner.tuning.model_dump_json(include=_BASIS_SETTINGS)
+        learner.protect_base(self.base, self._bases.get(key))
+        if learner.protection:
+            self._bases = {key: learner.protection.spaces}
 
     def _measure(self, learner: Learner, catalogue: Catalogue, test: TestSet, number: int) -> dict[str, Any]:
         rows = test.rows(catalogue)

@@ -1,6 +1,6 @@
 """The session loop: a base, then few-shot sessions on a frozen, protected or unprotected backbone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
@@ -120,33 +120,36 @@ class Learner:
         affordable = _BASE_VIEW_BUDGET // len(samples.labels) if samples.augmented else 1
         return max(1, min(self.head_type.base_views, affordable))
 
-    def protect_base(self, samples: Samples) -> None:
-        """Find the bases on `samples`, and freeze what the head needs in order to classify them."""
+    def protect_base(self, samples: Samples, bases: Mapping[str, Subspace] | None = None) -> None:
+        """Find the bases on `samples`, unless given, and freeze what the head needs in order to classify them."""
         if self.tune != "warp":
             return
-        tuning, head, encoder = self.tuning, self.fitted_head(), self.prepare(samples)
-        memo, device = self.memo or Memo(), self.processes.device
+        head, memo, device = self.fitted_head(), self.memo or Memo(), self.processes.device
+        self.prepare(samples)
+        spaces = bases or self._find_bases(samples, memo)
+        self.protection = Protection(self.layers, {n: Subspace(s.view, s.U, s.V, device) for n, s in spaces.items()})
+        chosen = spread_over_classes(samples.labels, self.tuning.score_photos)
+        self._grow_masks(samples, head, chosen, self.tuning.score_batch, memo)
+
+    def _find_bases(self, samples: Samples, memo: Memo) -> Mapping[str, Subspace]:
+        tuning, encoder = self.tuning, self.prepare(samples)
         if tuning.basis == "standard":
-            spaces = {layer.name: Subspace(layer.view, None, None, device) for layer in self.layers}
-        else:
-            chosen = self.processes.mine(spread_over_classes(samples.labels, tuning.basis_photos))
-            batches = (
-                _SuffixBatch((encoder, encoder.records(samples, pairs, memo)), {}, [index for index, _ in pairs])
-                for pairs in track(list(encoder.batches(chosen, [0])), "Gathering statistics")
-            )
-            spaces = fit_subspaces(
-                self.model,
-                self.layers,
-                batches,
-                rank=tuning.rank,
-                output_basis=tuning.output_basis,
-                loss_fn=_random_readout,
-                weighted=tuning.weighted_basis,
-                reduce=self.processes.sum,
-            )
-        self.protection = Protection(self.layers, spaces)
-        chosen = spread_over_classes(samples.labels, tuning.score_photos)
-        self._grow_masks(samples, head, chosen, tuning.score_batch, memo)
+            return {layer.name: Subspace(layer.view, None, None, self.processes.device) for layer in self.layers}
+        chosen = self.processes.mine(spread_over_classes(samples.labels, tuning.basis_photos))
+        batches = (
+            _SuffixBatch((encoder, encoder.records(samples, pairs, memo)), {}, [index for index, _ in pairs])
+            for pairs in track(list(encoder.batches(chosen, [0])), "Gathering statistics")
+        )
+        return fit_subspaces(
+            self.model,
+            self.layers,
+            batches,
+            rank=tuning.rank,
+            output_basis=tuning.output_basis,
+            loss_fn=_random_readout,
+            weighted=tuning.weighted_basis,
+            reduce=self.processes.sum,
+        )
 
     def _tune(self, samples: Samples, head: Head, memo: Memo | None) -> list[float]:
         encoder, weights, total = self.prepare(samples), self._weights(), len(samples.labels)
