@@ -1,8 +1,8 @@
 """Settings and history as validated, frozen records. Nothing here imports torch."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from warpedit.errors import WarpeditError, listing
 
@@ -77,15 +77,23 @@ class BaseTraining(Record):
     """Training on the base classes. The defaults are the WaRP paper's."""
 
     epochs: int = Field(ge=0, le=10_000)
-    optimizer: Literal["sgd", "adam"] = "sgd"  # with "adam", lr is relative to each layer's weights
+    optimizer: Literal["sgd", "adam", "muon"] = "sgd"  # with "adam", lr is relative to each layer's weights
     lr: float = Field(default=0.1, gt=0)
     weight_decay: float = Field(default=5e-4, ge=0)
     batch_size: int = Field(default=128, ge=2, le=4096)
     schedule: Literal["drops", "cosine"] = "drops"
     drops_before_end: list[int] = [90, 60, 30]  # lr ÷ 10 at each
     cosine_scale: Annotated[float, Field(gt=0)] | None = None  # None is a bias-free linear head
-    augmentation: Literal["pad", "resized", "views"] = "pad"
+    augmentation: Literal["pad", "relit", "resized", "views"] = "pad"
     rotations: bool = False  # quarter turns of each class count as further classes
+    contrast: float = Field(default=0, ge=0)  # weight of matching two views of each photo; doubles an epoch's cost
+    closeness: float = Field(default=0, ge=0)  # weight of a reward for the cosine between different classes
+
+    @model_validator(mode="after")
+    def _cosines(self) -> Self:
+        if (self.contrast or self.closeness) and self.cosine_scale is None:
+            raise ValueError("contrast and closeness need a cosine_scale")
+        return self
 
 
 class ClassEntry(Record):

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.records import BaseTraining
 from warpedit.runtime import evaluating, has_native_bf16
+from warpedit.sessions.base_loss import BaseLoss
 from warpedit.sessions.prefix import trainable
 from warpedit.sessions.processes import Processes
 
 logger = logging.getLogger(__name__)
 
-# Augmented inputs for these sample indices in this epoch. They must depend on nothing else, so that a
+# Augmented inputs for these sample indices in this pass over them. They must depend on nothing else, so that a
 # resumed run, or one on more processes, sees the same pixels.
 Draw = Callable[[Tensor, int], Tensor]
 
@@ -36,20 +36,6 @@ def light_training(epochs: int) -> BaseTraining:
         cosine_scale=16,
         augmentation="views",
     )
-
-
-class _Classifier(nn.Module):
-    def __init__(self, model: nn.Module, rows: Tensor, centre: Tensor, scale: float | None) -> None:
-        super().__init__()
-        self.model, self.scale = model, scale
-        self.rows = nn.Parameter(rows)
-        self.centre = nn.Buffer(centre)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        features = self.model(inputs).float() - self.centre
-        if self.scale is None:
-            return features @ self.rows.T
-        return self.scale * F.normalize(features, dim=1) @ F.normalize(self.rows, dim=1).T
 
 
 def train_base(
@@ -71,17 +57,18 @@ def train_base(
     """
     processes = Processes(accelerator)
     device, classes, turns = processes.device, int(labels.max()) + 1, 4 if settings.rotations else 1
+    views = 2 if settings.contrast else 1
     bf16 = accelerator.mixed_precision == "no" and has_native_bf16(device)
     with evaluating(model), trainable(model, weights):
         if means is None:
             with torch.no_grad():
                 width = model(draw(torch.arange(1), 0).to(device)).shape[1]
             rows = torch.randn(classes * turns, width, generator=torch.Generator().manual_seed(seed))
-            network = _Classifier(model.train(), rows / (3 * width) ** 0.5, torch.zeros(width), settings.cosine_scale)
+            network = BaseLoss(model.train(), rows / (3 * width) ** 0.5, torch.zeros(width), settings)
         else:
             centre = means.mean(0) * (classes > 1)
-            network = _Classifier(model, means - centre, centre, settings.cosine_scale)
-        optimizer = _optimizer([*weights, network.to(device).rows], settings)
+            network = BaseLoss(model, means - centre, centre, settings)
+        optimizer = _optimizer(weights, network.to(device).rows, settings)
         rates = [group["lr"] for group in optimizer.param_groups]
         first = _resume(checkpoint, network, optimizer, settings)
         parallel, optimizer = accelerator.prepare(network, optimizer)
@@ -99,13 +86,12 @@ def train_base(
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * _schedule(settings, epoch + (step + 0.5) / len(batches))
                 mine = processes.mine(batch)
-                inputs = draw(mine, epoch).to(device)
+                inputs = torch.cat([draw(mine, views * epoch + view) for view in range(views)]).to(device)
+                turned = quarter[mine].repeat(views)
                 for turn in range(1, turns):
-                    inputs[quarter[mine] == turn] = inputs[quarter[mine] == turn].rot90(turn, (2, 3))
+                    inputs[turned == turn] = inputs[turned == turn].rot90(turn, (2, 3))
                 with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                    logits = parallel(inputs)
-                targets = (labels[mine] + classes * quarter[mine]).to(device)
-                loss = F.cross_entropy(logits.float(), targets, reduction="sum")
+                    loss = len(mine) * parallel(inputs, (labels[mine].repeat(views) + classes * turned).to(device))
                 accelerator.backward(loss * processes.count / len(batch))  # processes' gradients are averaged
                 optimizer.step()
                 optimizer.zero_grad()
@@ -120,7 +106,15 @@ def train_base(
     accelerator.free_memory()
 
 
-def _optimizer(parameters: list[Tensor], settings: BaseTraining) -> torch.optim.Optimizer:
+def _optimizer(weights: Sequence[Tensor], rows: Tensor, settings: BaseTraining) -> torch.optim.Optimizer:
+    parameters = [*weights, rows]
+    if settings.optimizer == "muon":
+        from timm.optim import Muon
+
+        # Muon steps the weight matrices. The rest fall back to AdamW, which needs a lower rate.
+        rest = {"params": [*(w for w in weights if w.ndim < 2), rows], "use_muon": False, "lr": settings.lr / 5}
+        matrices = {"params": [w for w in weights if w.ndim >= 2]}
+        return Muon([matrices, rest], settings.lr, settings.weight_decay, 0.9, nesterov=True, adjust_lr_fn="original")
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, settings.lr, 0.9, weight_decay=settings.weight_decay, nesterov=True)
     groups = [{"params": [p], "lr": settings.lr * float(p.detach().square().mean().sqrt())} for p in parameters]

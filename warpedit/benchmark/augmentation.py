@@ -1,0 +1,87 @@
+"""The augmentations of base training."""
+
+import math
+import random
+from functools import lru_cache
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from warpedit.errors import WarpeditError
+from warpedit.progress import track
+from warpedit.sessions.base import Draw
+from warpedit.sessions.samples import PhotoSamples
+
+_PAD = 4
+_LIGHT, _TINT = 0.35, 0.1  # the largest changes, on normalised pixels
+_ERASED = 0.25  # of the image's side
+
+
+def _padded_crops(samples: PhotoSamples) -> Draw:
+    """Pad by 4, crop and flip, on whole batches: on small images, per-image calls would cost more than the model."""
+    black = samples.backbone.prepare(Image.new("RGB", (64, 64)))
+    count, size = len(samples.labels), black.shape[-1]
+    if count * (size + 2 * _PAD) ** 2 * 12 > 4 * 2**30:
+        raise WarpeditError('"pad" holds every image in memory, and these pass its 4 GiB limit. Use "resized".')
+    padded = black[:, 0, 0].repeat(count, size + 2 * _PAD, size + 2 * _PAD, 1)
+    for index in track(range(count), "Loading base images"):
+        padded[index, _PAD:-_PAD, _PAD:-_PAD] = samples.inputs(index, [0])[0].permute(1, 2, 0)
+
+    @lru_cache(maxsize=2)
+    def moves(epoch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(samples.seed * 100_003 + epoch + 2**40)
+        return torch.randint(2 * (2 * _PAD + 1), (count, 2), generator=generator)
+
+    def draw(indices: Tensor, epoch: int) -> Tensor:
+        down, across = moves(epoch)[indices].T[..., None]
+        rows, columns = down // 2 + torch.arange(size), across // 2 + torch.arange(size)
+        columns = torch.where(across % 2 == 1, columns.flip(1), columns)
+        return padded[indices[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+    return draw
+
+
+def _relit_crops(samples: PhotoSamples) -> Draw:
+    """Padded crops with their contrast, brightness, saturation and tint changed, and a small square erased."""
+    crops, size = _padded_crops(samples), samples.backbone.image_size
+
+    @lru_cache(maxsize=2)
+    def dice(epoch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(samples.seed * 100_003 + epoch + 2**41)
+        return 2 * torch.rand(len(samples.labels), 8, generator=generator) - 1
+
+    def draw(indices: Tensor, epoch: int) -> Tensor:
+        contrast, brightness, saturation, tint, centre = dice(epoch)[indices].split([1, 1, 1, 3, 2], dim=1)
+        identity = torch.eye(3)
+        mix = (1 + _LIGHT * contrast[..., None]) * (identity + _LIGHT * saturation[..., None] * (identity - 1 / 3))
+        shift = _LIGHT * brightness + _TINT * tint
+        pixels = torch.baddbmm(shift[:, None], crops(indices, epoch).permute(0, 2, 3, 1).flatten(1, 2), mix)
+        rows, columns = ((torch.linspace(-1, 1, size) - centre[..., None]).abs() > _ERASED).unbind(1)
+        kept = (rows[:, :, None] | columns[:, None, :]).float()
+        return (pixels.unflatten(1, (size, size)) * kept[..., None]).permute(0, 3, 1, 2)
+
+    return draw
+
+
+def _resized_crops(samples: PhotoSamples) -> Draw:
+    size = samples.backbone.image_size
+
+    def one(index: int, epoch: int) -> Tensor:
+        image, dice = samples.photos[index].open(), random.Random(f"{samples.key(index)}/{epoch}")
+        area, ratio = image.width * image.height * dice.uniform(0.08, 1), (4 / 3) ** dice.uniform(-1, 1)
+        width, height = min(image.width, math.sqrt(area * ratio)), min(image.height, math.sqrt(area / ratio))
+        left, top = dice.uniform(0, image.width - width), dice.uniform(0, image.height - height)
+        box = (left, top, min(left + width, image.width), min(top + height, image.height))
+        crop = image.resize((size, size), Image.Resampling.BILINEAR, box)
+        return samples.backbone.prepare(ImageOps.mirror(crop) if dice.random() < 0.5 else crop)
+
+    return lambda indices, epoch: torch.stack([one(index, epoch) for index in indices.tolist()])
+
+
+AUGMENTATIONS = {
+    "pad": _padded_crops,
+    "relit": _relit_crops,
+    "resized": _resized_crops,
+    "views": PhotoSamples.fresh_views,
+}
