@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.benchmark import miniatures
 from warpedit import Editor, WarpeditError
@@ -55,7 +56,7 @@ def test_each_paper_recipe_runs_on_a_miniature_of_its_layout(cli, tmp_path, name
     for method in results["methods"].values():
         assert [len(session["per_class"]) for session in method["sessions"]] == [4, 6, 8]
         assert all(task["with_identity"] >= task["accuracy"] for task in method["sessions"][-1]["tasks"])
-    assert {path.name for path in (tmp_path / "out").glob("*.png")} == {"sessions.png", "tasks.png", "frozen.png"}
+    assert {path.stem for path in (tmp_path / "out").glob("*.png")} == {"sessions", "tasks", "frozen", "methods"}
     assert [one["examples"] for one in Editor.load(tmp_path / "out" / "workspace").classes()] == [6] * 4 + [5] * 4
 
 
@@ -98,6 +99,20 @@ def test_every_ablation_runs_and_freezes_its_share(cli, data, tmp_path):
     for name, share in {"warp": 0.1, "alpha-0.01": 0.01, "alpha-0.5": 0.5, "snip": 0.9, "gpm": 0.1}.items():
         assert methods[name]["frozen_share"][0] == pytest.approx(share, abs=0.005)
     assert methods["warp"]["frozen_share"][-1] > methods["rotated-weight"]["frozen_share"][-1]
+    assert (tmp_path / "out" / "fraction.png").exists()
+
+    alone = cli(*arguments("ablations", data, tmp_path / "alone", *changes), "--method", "alpha-0.3", "--json").json
+    for key in ("sessions", "frozen_share"):  # above, it borrowed an earlier method's bases
+        assert alone["methods"]["alpha-0.3"][key] == methods["alpha-0.3"][key]
+
+
+def test_a_tracker_gets_each_epochs_loss(cli, data, tmp_path):
+    command = [*arguments("cifar100-resnet20", data, tmp_path / "out", "base.epochs=2"), "--method", "prototype"]
+    assert "no-such-tracker" in cli(*command, "--tracker", "no-such-tracker").err
+    said = cli(*command, "--tracker", "tensorboard").err
+    events = EventAccumulator(str(tmp_path / "out" / "warpedit")).Reload().Scalars("base/loss")
+    assert [event.step for event in events] == [1, 2]
+    assert all(f"Base epoch {event.step}: loss {event.value:.4f}" in said for event in events)
 
 
 @pytest.mark.parametrize(

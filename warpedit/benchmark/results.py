@@ -26,6 +26,7 @@ def summarise_draws(recipe: Recipe, results: dict[str, list[dict[str, Any]]]) ->
             "std": {key: _spread([one[key] for one in last]) for key in MEASURES},
             "gain": gain,
             "published": method.published,
+            "tuning": method.settings(recipe.paper).model_dump(mode="json"),
         }
     return {"title": recipe.title, "recipe": recipe.model_dump(mode="json"), "methods": methods}
 
