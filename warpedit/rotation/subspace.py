@@ -35,9 +35,22 @@ class Subspace(nn.Module):
         return coordinates if self.U is None else coordinates @ self.U.mT
 
     def free_part(self, change: Tensor) -> Tensor:
-        """`change`, shaped like the weight, less its frozen coordinates: G − V (M ⊙ Vᵀ G U) Uᵀ."""
+        """`change`, shaped like the weight, less its frozen coordinates: G − V (M ⊙ Vᵀ G U) Uᵀ.
+
+        It may overwrite `change`. This runs at every step, where a copy costs about as much as a product.
+        """
+        U, V = self.U, self.V
+        if U is None:
+            matrix = self.view.matrix(change)
+            return self.view.weight(matrix - self.matrix(self.coordinates(matrix) * self.mask))
+        channels_last = change.ndim > 2 and change.stride(1) == 1 and self.rank < self.view.out
+        if channels_last:  # reorder the basis, which is the smaller of the two
+            U = U.unflatten(1, (change.shape[1], -1)).transpose(1, 2).flatten(1, 2)
+            change = change.movedim(1, -1)
         matrix = self.view.matrix(change)
-        return self.view.weight(matrix - self.matrix(self.coordinates(matrix).mul_(self.mask)))
+        frozen = (matrix @ U).mul_(self.mask) if V is None else V @ (V.mT @ (matrix @ U)).mul_(self.mask)
+        matrix.baddbmm_(frozen, U.mT, alpha=-1)
+        return matrix.reshape(change.shape).movedim(-1, 1) if channels_last else self.view.weight(matrix)
 
     @property
     def basis_bytes(self) -> int:

@@ -11,7 +11,7 @@ from warpedit.runtime import full_precision
 class BaseLoss(nn.Module):
     """Cross-entropy alone squeezes out whatever does not separate the base classes, which new classes need.
 
-    Two optional terms, after CLOSER (Oh, Baik and Lee, ECCV 2024), keep more of it.
+    Two optional terms, after CLOSER, keep more of it.
     """
 
     def __init__(self, model: nn.Module, rows: Tensor, centre: Tensor, settings: BaseTraining) -> None:

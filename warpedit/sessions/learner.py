@@ -158,15 +158,16 @@ class Learner:
         losses = []
         for step in track(range(self.tuning.steps), "Tuning"):
             view = (step + 1) % Head.views if varied else 0
-            loss, gradients = torch.zeros(()), [torch.zeros_like(weight) for weight in weights]
+            loss = torch.zeros(())
+            gradients: list[Tensor] = []
             for pairs in encoder.batches(self.processes.mine(range(total)), [view]):
                 records = encoder.records(samples, pairs, memo)
                 with trainable(self.model, weights):
                     part = _summed_loss(logits, encoder.finish(records), self._labels(samples, pairs)) / total
-                    for gradient, more in zip(gradients, torch.autograd.grad(part, weights), strict=True):
-                        gradient += more
+                    more = list(torch.autograd.grad(part, weights))
+                gradients = [a.add_(b) for a, b in zip(gradients, more, strict=True)] if gradients else more
                 loss += part.detach().cpu()
-            gradients = [self.processes.sum(gradient) for gradient in gradients]
+            gradients = [self.processes.sum(g) for g in gradients or map(torch.zeros_like, weights)]
             if self.protection:
                 gradients = [s.free_part(g) for s, g in zip(self.protection.spaces.values(), gradients, strict=True)]
             losses.append(float(self.processes.sum(loss)))
