@@ -26,9 +26,10 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         return json.loads((scratch / f"{name}.json").read_bytes()) | {"peak_mb": usage["peak_mb"]}
 
     machine = part("prepare")
-    methods = {name: part(name) for name in ("baseline", "paper", "default", "unprotected", "lora")}
+    methods = {name: part(name) for name in ("baseline", "paper")}
     if methods["paper"]["weight_difference"] > _MOST_WEIGHT_DIFFERENCE:
         raise SystemExit(f"The baseline and the paper-exact setting gave different weights: {methods['paper']}")
+    methods |= {name: part(name) for name in ("default", "unprotected", "lora")}
     if methods["default"]["bf16"]:
         methods["default_float32"] = part("default_float32")
     if options.model == _DEFAULT_MODEL:  # the default tunes one stage of it, and the baseline two
