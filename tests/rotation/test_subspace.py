@@ -23,3 +23,14 @@ def test_the_free_part_is_the_change_less_its_frozen_coordinates(view, rank, rot
     free = space.free_part(change)
     torch.testing.assert_close(free, expected)
     assert space.coordinates(view.matrix(free))[space.mask].abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=str)
+@pytest.mark.parametrize("used", [[], [1, 3]])
+def test_trimming_unused_columns_leaves_the_free_part_alone(view, used):
+    U = torch.linalg.qr(torch.randn(view.groups, view.d, view.d)).Q
+    space = Subspace(view, U, None, torch.device("cpu"))
+    space.mask[-1, ::2, used] = True
+    change, trimmed = torch.randn(view.shape), space.trimmed()
+    assert trimmed.rank == (len(used) or view.d)
+    torch.testing.assert_close(trimmed.free_part(change.clone()), space.free_part(change.clone()))

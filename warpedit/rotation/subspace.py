@@ -34,6 +34,15 @@ class Subspace(nn.Module):
         coordinates = coordinates if self.V is None else self.V @ coordinates
         return coordinates if self.U is None else coordinates @ self.U.mT
 
+    def trimmed(self) -> "Subspace":
+        """The same frozen coordinates, without the columns of U that hold none: about half of a full basis."""
+        used = self.mask.flatten(0, 1).any(0)
+        if self.U is None or used.all() or not used.any():
+            return self
+        space = Subspace(self.view, self.U[..., used], self.V, self.mask.device)
+        space.mask = self.mask[..., used]
+        return space
+
     def free_part(self, change: Tensor) -> Tensor:
         """`change`, shaped like the weight, less its frozen coordinates: G − V (M ⊙ Vᵀ G U) Uᵀ.
 

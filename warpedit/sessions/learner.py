@@ -155,6 +155,7 @@ class Learner:
         encoder, weights, total = self.prepare(samples), self._weights(), len(samples.labels)
         logits, stepper = self._training_logits(head), Stepper(weights, self.tuning, samples.labels)
         varied = self.tuning.augment and samples.augmented
+        spaces = [space.trimmed() for space in self.protection.spaces.values()] if self.protection else []
         losses = []
         for step in track(range(self.tuning.steps), "Tuning"):
             view = (step + 1) % Head.views if varied else 0
@@ -168,8 +169,8 @@ class Learner:
                 gradients = [a.add_(b) for a, b in zip(gradients, more, strict=True)] if gradients else more
                 loss += part.detach().cpu()
             gradients = [self.processes.sum(g) for g in gradients or map(torch.zeros_like, weights)]
-            if self.protection:
-                gradients = [s.free_part(g) for s, g in zip(self.protection.spaces.values(), gradients, strict=True)]
+            if spaces:
+                gradients = [space.free_part(g) for space, g in zip(spaces, gradients, strict=True)]
             losses.append(float(self.processes.sum(loss)))
             stepper.step(losses[-1], gradients)
         return losses
