@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 
-from tests.builders import BASE, PROBES, new_editor, photo, photos, scores, tiny_timm
+from tests.builders import BASE, PROBES, new_editor, photo, photos, scores, tiny_timm, write_folders
 from warpedit import CheckFailed, Editor, WarpeditError
 from warpedit.backbones.loading import read_stock
 
@@ -93,7 +93,10 @@ def test_the_report_and_a_dry_run():
 @pytest.mark.parametrize("tune", ["warp", "none"])
 def test_a_look_alike_over_the_limit_commits_nothing(folders, tune):
     editor, old = new_editor(tune=tune), folders("old", BASE, 10, first=20)
-    before, twin = scores(editor), {"pear": photos(["apple"], 5, first=40)["apple"]}
+    # Apples in dim light, which the base photos lack, look more like the new class than like their own.
+    dim = [image.point(lambda value: 0.9 * value) for image in photos(["apple"], 10, first=40)["apple"]]
+    write_folders(old, {"apple": dim[:5]})
+    before, twin = scores(editor), {"pear": dim[5:]}
     with pytest.raises(CheckFailed, match=r"'pear' took .*apple.\d\.png from 'apple'") as failure:
         editor.add(twin, check=old, max_drop=1)
     assert (scores(editor), len(editor.log())) == (before, 1)
