@@ -31,6 +31,10 @@ def parse(kind: type[R], values: Any, origin: str) -> R:
         raise WarpeditError(f"{origin} is not valid:{listing(lines)}") from error
 
 
+# What the old classes need does not shrink with the model, so a small one must freeze a larger share.
+_LEAST_FROZEN, _MOST_FRACTION = 2**15, 0.3
+
+
 class Tuning(Record):
     """How a session tunes the backbone. Baselines and ablations are settings here, not subclasses."""
 
@@ -52,6 +56,14 @@ class Tuning(Record):
     score_photos: Annotated[int, Field(ge=1)] | None = 256  # None scores on every base photo
     score_batch: int = Field(default=1, ge=1, le=1024)  # base photos whose gradients are summed before |·|
     precision: Literal["auto", "bf16", "float32"] = "auto"
+
+    def sized_for(self, weights: int) -> Self:
+        """With `rank` and `fraction` raised together for layers of so few weights, unless either was chosen."""
+        if {"rank", "fraction"} & self.model_fields_set or isinstance(self.rank, str):
+            return self
+        factor = min(_LEAST_FROZEN / weights, _MOST_FRACTION) / self.fraction
+        changes = {"rank": self.rank * factor, "fraction": self.fraction * factor}
+        return self.model_copy(update=changes) if factor > 1 else self
 
 
 # A model's own thousand classes use far more directions than a base set's few dozen.

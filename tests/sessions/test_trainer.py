@@ -127,3 +127,17 @@ def test_a_spool_reads_back_what_it_moved_to_disk():
     spool, batch = Spool(in_memory=100), [torch.randn(9, 2, 5).mT, torch.randn(9, 3).bfloat16()]
     assert [spool.append([part[rows] for part in batch]) for rows in (slice(4), slice(4, 9))] == [range(4), range(4, 9)]
     assert_close(spool.read([8, 0, 5]), [part[[8, 0, 5]] for part in batch])
+
+
+@pytest.mark.parametrize(("chosen", "share"), [({}, 0.3), ({"fraction": 0.02}, 0.02), ({"rank": "full"}, 0.02)])
+def test_a_small_model_freezes_more_unless_told_otherwise(chosen, share):
+    spaces = trained(**chosen)._learner.protection.spaces.values()
+    frozen = sum(int(space.mask.sum()) for space in spaces) / sum(space.view.size for space in spaces)
+    assert frozen == pytest.approx(share, abs=0.001)
+
+
+def test_the_frozen_count_has_a_floor_that_large_models_never_meet():
+    middling = Tuning().sized_for(400_000)
+    assert middling.fraction * 400_000 == pytest.approx(2**15)
+    assert middling.rank > middling.fraction
+    assert Tuning().sized_for(2_000_000) == Tuning()

@@ -62,7 +62,7 @@ class Method(Record):
 
     def settings(self, shared: dict[str, Any]) -> Tuning:
         ours = REFERENCE_TUNING if self.head == "appended" else Tuning()
-        values = PAPER_TUNING.model_dump() | shared if self.paper else ours.model_dump()
+        values = PAPER_TUNING.model_dump() | shared if self.paper else ours.model_dump(exclude_unset=True)
         return parse(Tuning, values | self.tuning, "A method's tuning")
 
 

@@ -48,7 +48,7 @@ def resolve_method(base: bool, reference: bool, head: str | None, tune: str | No
 def within_backbone(tuning: Tuning) -> dict[str, Any]:
     """The settings with each layer named as the backbone, which wraps the user's model, knows it."""
     layers = tuning.layers if tuning.layers == "auto" else [f"model.{name}" for name in tuning.layers]
-    return tuning.model_dump() | {"layers": layers}
+    return tuning.model_dump(exclude_unset=True) | {"layers": layers}
 
 
 def fit_catalogue(learner: Learner, backbone: Backbone, photos: Photos, epochs: int, seed: int) -> Catalogue:

@@ -108,6 +108,8 @@ class Learner:
             if self.tune != "none" and not self.layers:
                 selection = select_layers(self.model, self.tuning.layers, Batch((example.to(device),), {}, None))
                 self.layers, self.skipped = selection.layers, selection.skipped
+            if self.tune == "warp":
+                self.tuning = self.tuning.sized_for(sum(layer.view.size for layer in self.layers))
             if self.tune == "warp" and self.tuning.basis == "rotated":
                 check_basis_memory(self.layers, self.tuning.rank, self.tuning.output_basis)
             # A frozen backbone promises the same scores however photos are batched, which bf16 would blur.
