@@ -96,7 +96,7 @@ class BaseTraining(Record):
     schedule: Literal["drops", "cosine"] = "drops"
     drops_before_end: list[int] = [90, 60, 30]  # lr ÷ 10 at each
     cosine_scale: Annotated[float, Field(gt=0)] | None = None  # None is a bias-free linear head
-    augmentation: Literal["pad", "relit", "resized", "views"] = "pad"
+    augmentation: Literal["auto", "pad", "relit", "resized", "views"] = "pad"
     rotations: bool = False  # quarter turns of each class count as further classes
     contrast: float = Field(default=0, ge=0)  # weight of matching two views of each photo; doubles an epoch's cost
     closeness: float = Field(default=0, ge=0)  # weight of a reward for the cosine between different classes

@@ -14,6 +14,7 @@ from warpedit.sessions.base import Draw
 from warpedit.sessions.samples import PhotoSamples
 
 _PAD = 4
+_LEAST_AREA = 0.25
 _LIGHT, _TINT = 0.35, 0.1  # the largest changes, on normalised pixels
 _ERASED = 0.25  # of the image's side
 
@@ -79,7 +80,30 @@ def _resized_crops(samples: PhotoSamples) -> Draw:
     return lambda indices, epoch: torch.stack([one(index, epoch) for index in indices.tolist()])
 
 
+def _auto_augmented(samples: PhotoSamples) -> Draw:
+    """A shifted or a zoomed crop, half of them then put through AutoAugment's policy for small photos."""
+    from torchvision import transforms
+
+    size, policy = samples.backbone.image_size, transforms.AutoAugmentPolicy.CIFAR10
+    crops = [transforms.RandomCrop(size, _PAD), transforms.RandomResizedCrop(size, (_LEAST_AREA, 1), (1, 1))]
+    distort = transforms.AutoAugment(policy, transforms.InterpolationMode.BILINEAR)
+    flip = transforms.RandomHorizontalFlip()
+
+    def one(index: int, epoch: int) -> Tensor:
+        dice = random.Random(f"{samples.key(index)}/{epoch}")
+        torch.default_generator.manual_seed(dice.getrandbits(32))  # torchvision takes no generator
+        image = flip(dice.choice(crops)(ImageOps.fit(samples.photos[index].open(), (size, size))))
+        return samples.backbone.prepare(distort(image) if dice.random() < 0.5 else image)
+
+    def draw(indices: Tensor, epoch: int) -> Tensor:
+        with torch.random.fork_rng(devices=[]):
+            return torch.stack([one(index, epoch) for index in indices.tolist()])
+
+    return draw
+
+
 AUGMENTATIONS = {
+    "auto": _auto_augmented,
     "pad": _padded_crops,
     "relit": _relit_crops,
     "resized": _resized_crops,
