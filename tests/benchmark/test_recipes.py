@@ -194,7 +194,12 @@ def test_two_processes_give_one_processs_statistics_and_metrics(cli, data, tmp_p
         return safetensors.torch.load_file(tmp_path / run / "workspace" / "state" / stored["name"])
 
     assert state("two", "head")["counts"].tolist() == [6] * 4 + [5] * 4
-    for role in ("head", "tuned"):
-        torch.testing.assert_close(state("two", role), state("one", role), atol=1e-3, rtol=1e-3)
+    # Rounding scales with a tensor's largest entries, and can swap a few tied coordinates in a mask. One photo
+    # counted twice would move the head by a few percent, and tuning moves a layer by 1% or more.
+    for role, tolerance in (("head", 1e-4), ("tuned", 3e-3)):
+        ours, theirs = state("two", role), state("one", role)
+        assert ours.keys() == theirs.keys()
+        for key, value in theirs.items():
+            assert (ours[key] - value).double().norm() <= tolerance * value.double().norm(), (role, key)
     for ours, theirs in zip(state("two", "bases").values(), state("one", "bases").values(), strict=True):
         torch.testing.assert_close(ours @ ours.mT, theirs @ theirs.mT, atol=1e-3, rtol=0)
