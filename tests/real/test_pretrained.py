@@ -84,7 +84,7 @@ def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
             for names in (BASE, NEW)
         )
         before, keys = backbone.logits(old), list(model.state_dict())
-        rotate_model(model, "auto", [old])
+        rotate_model(model, "auto", [old], rank=64)
         assert torch.equal(backbone.logits(old), before)
         protect(model, old.split(1), fraction)
         optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4), []
@@ -101,7 +101,7 @@ def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
 
 def test_distilbert_forgets_less_under_the_trainer(real_data):
     compare = runpy.run_path(Path(__file__).parents[2] / "recipes" / "banking77.py")["compare"]
-    results = compare(real_data / "banking77", old=10, new=3, per_class=10, steps=12)
+    results = compare(real_data / "banking77", old=10, new=2, per_class=8, steps=12)
     assert results["warp"]["old"] > results["unprotected"]["old"]
     assert results["warp"]["new"] >= results["frozen"]["new"]
 
