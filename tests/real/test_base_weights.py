@@ -9,7 +9,7 @@ from warpedit.benchmark.base_model import build_backbone, load_weights
 from warpedit.benchmark.recipe import load_recipe
 
 WEIGHTS = Path(__file__).parents[2] / "recipes" / "weights"
-LEAST = {"cifar100-resnet20": 0.45, "cifar100-resnet20-best": 0.51}
+LEAST = {"cifar100-resnet20": 0.47, "cifar100-resnet20-best": 0.52}
 
 
 @pytest.mark.parametrize("name", LEAST)
