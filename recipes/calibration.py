@@ -13,24 +13,24 @@ from pathlib import Path
 import torch
 
 from warpedit import Editor
-from warpedit.data.photos import Photo, Photos
-from warpedit.data.sources import read_photos
+from warpedit.data.items import Item, Items
+from warpedit.data.sources import read_items
 from warpedit.sessions.metrics import calibration_error
 
 
 def measure(data: Path, work: Path, session: int) -> dict[str, float]:
     editor = Editor.load(work)
     editor.rollback(session)
-    names, test = {one["name"] for one in editor.classes()}, read_photos(data / "grocery" / "test.parquet").items
+    names, test = {one["name"] for one in editor.classes()}, read_items(data / "grocery" / "test.parquet").items
     known, unseen = ([photo for photo in test if (photo.label in names) == wanted] for wanted in (True, False))
-    editor.calibrate(Photos(known[::2]), reject_rate=0.05)
-    answers = editor.predict(Photos(known[1::2]))
+    editor.calibrate(Items(known[::2]), reject_rate=0.05)
+    answers = editor.predict(Items(known[1::2]))
     right = [answer["top"][0]["label"] == photo.label for answer, photo in zip(answers, known[1::2], strict=True)]
 
-    def rejected(photos: list[Photo]) -> int:
-        return sum(answer["label"] is None for answer in editor.predict(Photos(photos))) if photos else 0
+    def rejected(photos: list[Item]) -> int:
+        return sum(answer["label"] is None for answer in editor.predict(Items(photos))) if photos else 0
 
-    scenes = read_photos(data / "flickr1k" / "test.parquet").items
+    scenes = read_items(data / "flickr1k" / "test.parquet").items
     return {
         "calibration_error": calibration_error(torch.tensor([one["score"] for one in answers]), torch.tensor(right)),
         "known": len(answers),

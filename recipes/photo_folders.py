@@ -2,7 +2,7 @@
 
 python recipes/photo_folders.py DATA SPLIT FIRST_CLASS LAST_CLASS PHOTOS OUT
 
-PHOTOS is a number for each class, or a multiple of what it has, such as 10x. Photos past those that a class
+PHOTOS is a number for each class, or a multiple of what it has, such as 10x. Items past those that a class
 has are distinct crops of them.
 """
 

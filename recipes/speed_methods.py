@@ -22,8 +22,8 @@ from torch import Tensor
 
 from warpedit import Editor
 from warpedit.backbones.loading import read_stock
-from warpedit.data.photos import Photos, checked
-from warpedit.data.sources import read_photos
+from warpedit.data.items import Items, checked
+from warpedit.data.sources import read_items
 from warpedit.editing.state import State
 from warpedit.heads import Head, PrototypeHead
 from warpedit.records import PAPER_TUNING
@@ -32,7 +32,7 @@ from warpedit.sessions.encoder import Memo, chunks
 from warpedit.sessions.learner import Learner
 from warpedit.sessions.prefix import trainable
 from warpedit.sessions.protection import Protection
-from warpedit.sessions.samples import PhotoSamples, Samples, spread_over_classes
+from warpedit.sessions.samples import ItemSamples, Samples, spread_over_classes
 from warpedit.store.workspace import Workspace
 
 BASE_CLASSES, WAYS = 41, 5
@@ -122,8 +122,8 @@ class Bench:
         stages = ["model.layer3", "model.layer4"]
         self.two_stages = stages if hasattr(self.model.model, "layer4") else "auto"
         known = set(self.corpus.names[:BASE_CLASSES])
-        self.base = self._samples(Photos([photo for photo in self.corpus.train if photo.label in known]))
-        self.shots, self.test = (self._samples(read_photos(self.scratch / name)) for name in ("new", "test"))
+        self.base = self._samples(Items([photo for photo in self.corpus.train if photo.label in known]))
+        self.shots, self.test = (self._samples(read_items(self.scratch / name)) for name in ("new", "test"))
 
     def ours(self, learner_type: Any = Learner, **settings: Any) -> dict[str, Any]:
         learner = learner_type(self.model, **settings)
@@ -237,11 +237,11 @@ class Bench:
             "bf16": learner.prepare(self.shots).bf16,
         }
 
-    def _samples(self, photos: Photos) -> PhotoSamples:
+    def _samples(self, photos: Items) -> ItemSamples:
         items = checked(photos).items
-        return PhotoSamples(items, [self.corpus.names.index(photo.label or "") for photo in items], self.model)
+        return ItemSamples(items, [self.corpus.names.index(photo.label or "") for photo in items], self.model)
 
-    def _batches(self, samples: PhotoSamples) -> list[tuple[Tensor, Tensor]]:
+    def _batches(self, samples: ItemSamples) -> list[tuple[Tensor, Tensor]]:
         return [
             (
                 torch.cat([samples.inputs(i, [0]) for i in part]).to(self.device),

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from warpedit.backbones.loading import hub_id, load_backbone
-from warpedit.data.photos import Photos, class_name
-from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_photos
+from warpedit.data.items import Items, class_name
+from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items
 from warpedit.editing import adding, answers, start
 from warpedit.editing.state import State, as_accuracy, now
 from warpedit.errors import WarpeditError
@@ -68,9 +68,9 @@ class Editor:
         """
         head, tune = start.resolve_method(base is not None, reference is not None, head, tune, base_epochs)
         columns = Columns(split, image_column, label_column)
-        photos = None if base is None else read_photos(base, columns)
+        photos = None if base is None else read_items(base, columns)
         Catalogue().with_classes(photos.names if photos else [], 0)  # refuses bad names, or too many, at once
-        references = None if reference is None else read_photos(reference, columns, labelled=False)
+        references = None if reference is None else read_items(reference, columns, labelled=False)
         backbone = load_backbone(model, image_size=image_size, processor=processor, model_args=model_args)
         tuning = REFERENCE_TUNING if photos is None else Tuning()
         if layers != "auto":
@@ -90,7 +90,7 @@ class Editor:
     def load(cls, source: Location, *, revision: str | None = None) -> Self:
         """Open a workspace folder, or a Hub repo at `revision` (a tag such as "session-2")."""
         if is_hub_id(source):
-            from warpedit.store.hub import pull
+            from warpedit.shipping.hub import pull
 
             return cls(State.open(pull(os.fspath(source), revision)))
         if revision is not None:
@@ -117,7 +117,7 @@ class Editor:
         Forgetting is measured on the labelled photos in `check`. If the old classes lose more than
         `max_drop` points there, `CheckFailed` is raised. With `dry_run`, only the report is made.
         """
-        photos = read_photos(data, Columns(split, image_column, label_column))
+        photos = read_items(data, Columns(split, image_column, label_column))
         held_out = None if check is None else _held_out(check, None, image_column, label_column)
         return adding.add(self._state, photos, held_out, max_drop, dry_run)
 
@@ -175,7 +175,7 @@ class Editor:
         if isinstance(images, (list, tuple)) and not images:
             return []
         images = [images] if isinstance(images, str) else images  # a string here is never a Hub id
-        return answers.predict(self._state, read_photos(images, labelled=False, usual=HELD_OUT_SPLITS), top)
+        return answers.predict(self._state, read_items(images, labelled=False, usual=HELD_OUT_SPLITS), top)
 
     def evaluate(
         self, data: Any, *, split: str | None = None, image_column: str | None = None, label_column: str | None = None
@@ -226,5 +226,5 @@ class Editor:
         return shipping.push(self._state, repo, private, None if data is None else as_accuracy(self.evaluate(data)))
 
 
-def _held_out(data: Any, split: str | None, image_column: str | None, label_column: str | None) -> Photos:
-    return read_photos(data, Columns(split, image_column, label_column), usual=HELD_OUT_SPLITS)
+def _held_out(data: Any, split: str | None, image_column: str | None, label_column: str | None) -> Items:
+    return read_items(data, Columns(split, image_column, label_column), usual=HELD_OUT_SPLITS)

@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIX = re.compile(r"\.(parquet|jpe?g|png|heic|webp|avif|toml|safetensors)$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(
+    r"\.(parquet|csv|tsv|jsonl|zip|pth|jpe?g|png|heic|webp|avif|toml|safetensors)$", re.IGNORECASE
+)
 
 
 def is_hub_id(name: object) -> bool:

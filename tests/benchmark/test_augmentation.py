@@ -6,18 +6,18 @@ import torch
 from tests import builders
 from warpedit.backbones.loading import load_backbone
 from warpedit.benchmark.augmentation import AUGMENTATIONS
-from warpedit.data.photos import Photo, Photos, checked
+from warpedit.data.items import Item, Items, checked
 from warpedit.records import BaseTraining
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 
 NAMES = get_args(BaseTraining.model_fields["augmentation"].annotation)
 ALL = torch.arange(12)
 
 
 def drawing(name):
-    photos = [Photo(str(index), lambda index=index: builders.photo("red", index)) for index in range(len(ALL))]
+    photos = [Item(str(index), lambda index=index: builders.photo("red", index)) for index in range(len(ALL))]
     backbone = load_backbone(builders.tiny_timm(), image_size=32)
-    return AUGMENTATIONS[name](PhotoSamples(checked(Photos(photos)).items, [0] * len(ALL), backbone))
+    return AUGMENTATIONS[name](ItemSamples(checked(Items(photos)).items, [0] * len(ALL), backbone))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from tests.builders import photo
 from warpedit import WarpeditError
 from warpedit.data.images import content_hash, open_image
-from warpedit.data.sources import read_photos
+from warpedit.data.sources import read_items
 
 COLOUR = photo("mug", size=(96, 64))
 GREY = COLOUR.convert("L")
@@ -52,7 +52,7 @@ def test_each_format_is_close_to_its_rgb_twin(tmp_path, name):
     image, twin, options = FILES[name]
     (tmp_path / "mug").mkdir()
     image.save(tmp_path / "mug" / name, **options)
-    (found,) = read_photos(tmp_path).items
+    (found,) = read_items(tmp_path).items
     assert distance(found.open(), twin) < 4
 
 
@@ -71,7 +71,7 @@ def test_exif_orientation_is_applied_exactly_once(tmp_path, suffix):
     features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["mug"])})
     table = datasets.Dataset.from_dict({"image": [str(path), {"bytes": path.read_bytes()}], "label": [0, 0]}, features)
     forms = [path, Image.open(path), ImageOps.exif_transpose(Image.open(path)), open_image(path), table[0]["image"]]
-    pictures = [one.open() for one in read_photos({"mug": forms}).items + read_photos(table).items]
+    pictures = [one.open() for one in read_items({"mug": forms}).items + read_items(table).items]
     assert distance(pictures[0], COLOUR) < 4
     assert len({content_hash(picture) for picture in pictures}) == 1
 

@@ -8,12 +8,12 @@ import pytest
 from tests.builders import photo, photos, write_folders
 from tests.store.hub_standin import Repo
 from warpedit import WarpeditError
-from warpedit.data.photos import checked, distinct
-from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_photos
+from warpedit.data.items import checked, distinct
+from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items
 
 
 def counts(data, *args, **options):
-    return Counter(one.label for one in checked(read_photos(data, *args, **options)).items)
+    return Counter(one.label for one in checked(read_items(data, *args, **options)).items)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_clutter_is_ignored_and_other_files_are_counted(folders):
         (root / other).write_bytes(b"other")
     os.mkfifo(root / "mug" / "pipe.jpg")
     assert counts(root) == {"mug": 2}
-    assert len(read_photos(root).skipped) == 4
+    assert len(read_items(root).skipped) == 4
 
 
 def test_nested_and_linked_folders_belong_to_the_top_one(folders, tmp_path):
@@ -91,9 +91,9 @@ def test_a_folder_of_splits_is_not_taken_for_classes(folders, tmp_path):
 
 def test_the_same_photo_in_two_classes_names_both(caplog):
     with pytest.raises(WarpeditError, match=r"'mug'.*'cup'"):
-        distinct(checked(read_photos({"mug": [photo("a")], "cup": [photo("a")]})))
+        distinct(checked(read_items({"mug": [photo("a")], "cup": [photo("a")]})))
     large = {name: [*images, photo("a")] for name, images in photos(["mug", "cup"], 50).items()}
-    assert len(distinct(checked(read_photos(large)))) == 102
+    assert len(distinct(checked(read_items(large)))) == 102
     assert "'mug'" in caplog.text
     assert "'cup'" in caplog.text
 
@@ -105,7 +105,7 @@ def table(labels, names=None, image="image", label="label"):
 
 def test_tables_by_column_and_split(tmp_path):
     assert counts(table([1, 1, 0], ["007", "NA", "unused"], "picture", "kind")) == {"NA": 2, "007": 1}
-    assert read_photos(table([10, 2, 1]).with_format("torch")).names == ["1", "2", "10"]
+    assert read_items(table([10, 2, 1]).with_format("torch")).names == ["1", "2", "10"]
     with pytest.raises(WarpeditError, match="--label-column with one of: image, product"):
         counts(table(["b", "a"], label="product"))
     assert counts(table(["b", "a"], label="product"), Columns(label="product")) == {"a": 1, "b": 1}

@@ -11,7 +11,7 @@ import transformers
 
 from warpedit import Editor, fold_model, protect, rotate_model
 from warpedit.backbones.loading import read_stock
-from warpedit.data.sources import read_photos
+from warpedit.data.sources import read_items
 
 RESNET = "timm/resnet18.a1_in1k"
 BASE, NEW = ["Kiwi", "Orange", "Oatly-Oat-Milk"], ["Leek", "Ginger"]
@@ -19,7 +19,7 @@ BASE, NEW = ["Kiwi", "Orange", "Oatly-Oat-Milk"], ["Leek", "Ginger"]
 
 @pytest.fixture(scope="module")
 def groceries(real_data):
-    splits = {split: read_photos(real_data / "grocery" / f"{split}.parquet").items for split in ("train", "test")}
+    splits = {split: read_items(real_data / "grocery" / f"{split}.parquet").items for split in ("train", "test")}
 
     def pick(split, names, count):
         found = {name: [photo for photo in splits[split] if photo.label == name] for name in names}
@@ -56,7 +56,7 @@ def test_init_add_export_and_the_stock_pipeline(groceries, tmp_path, name, size)
 def test_a_stock_resnet_gains_three_classes_and_keeps_its_thousand(groceries, real_data, tmp_path):
     stock, names = timm.create_model(f"hf-hub:{RESNET}", pretrained=True), ["Kiwi", "Leek", "Ginger"]
     old = {}
-    for photo in read_photos(real_data / "flickr1k").items[::12]:
+    for photo in read_items(real_data / "flickr1k").items[::12]:
         old.setdefault(photo.label, []).append(photo.open())
     editor = Editor.create(stock)
     forgetting = editor.add(groceries("train", names, 5), check=old, max_drop=3)["forgetting"]

@@ -1,6 +1,7 @@
 """What the editor needs from a model, whichever library built it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ class Backbone(nn.Module, ABC):
     """
 
     library: ClassVar[str]
+    kind: ClassVar[str] = "image"  # of its inputs: "image" or "text"
 
     def __init__(self, model: nn.Module, classifiers: list[str], labels: list[str] | None) -> None:
         super().__init__()
@@ -61,6 +63,10 @@ class Backbone(nn.Module, ABC):
     def plain_state(self) -> dict[str, Tensor]:
         """The weights as safetensors accepts them."""
         return {key: value.cpu().contiguous() for key, value in self.model.state_dict().items()}
+
+    def collate(self, prepared: Sequence[Tensor]) -> Tensor:
+        """Outputs of `prepare` as one batch for `forward`."""
+        return torch.stack(list(prepared))
 
     def probe(self, count: int = 2) -> Tensor:
         """A fixed batch of blotchy pictures, for checks that need pixels but no photos."""

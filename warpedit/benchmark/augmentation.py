@@ -11,7 +11,7 @@ from torch import Tensor
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.sessions.base import Draw
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 
 _PAD = 4
 _LEAST_AREA = 0.25
@@ -19,7 +19,7 @@ _LIGHT, _TINT = 0.35, 0.1  # the largest changes, on normalised pixels
 _ERASED = 0.25  # of the image's side
 
 
-def _padded_crops(samples: PhotoSamples) -> Draw:
+def _padded_crops(samples: ItemSamples) -> Draw:
     """Pad by 4, crop and flip, on whole batches: on small images, per-image calls would cost more than the model."""
     black = samples.backbone.prepare(Image.new("RGB", (64, 64)))
     count, size = len(samples.labels), black.shape[-1]
@@ -43,7 +43,7 @@ def _padded_crops(samples: PhotoSamples) -> Draw:
     return draw
 
 
-def _relit_crops(samples: PhotoSamples) -> Draw:
+def _relit_crops(samples: ItemSamples) -> Draw:
     """Padded crops with their contrast, brightness, saturation and tint changed, and a small square erased."""
     crops, size = _padded_crops(samples), samples.backbone.image_size
 
@@ -65,7 +65,7 @@ def _relit_crops(samples: PhotoSamples) -> Draw:
     return draw
 
 
-def _resized_crops(samples: PhotoSamples) -> Draw:
+def _resized_crops(samples: ItemSamples) -> Draw:
     size = samples.backbone.image_size
 
     def one(index: int, epoch: int) -> Tensor:
@@ -80,7 +80,7 @@ def _resized_crops(samples: PhotoSamples) -> Draw:
     return lambda indices, epoch: torch.stack([one(index, epoch) for index in indices.tolist()])
 
 
-def _auto_augmented(samples: PhotoSamples) -> Draw:
+def _auto_augmented(samples: ItemSamples) -> Draw:
     """A shifted or a zoomed crop, half of them then put through AutoAugment's policy for small photos."""
     from torchvision import transforms
 
@@ -107,5 +107,5 @@ AUGMENTATIONS = {
     "pad": _padded_crops,
     "relit": _relit_crops,
     "resized": _resized_crops,
-    "views": PhotoSamples.fresh_views,
+    "views": ItemSamples.fresh_views,
 }

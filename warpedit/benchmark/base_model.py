@@ -15,7 +15,7 @@ from warpedit.benchmark.recipe import Recipe
 from warpedit.errors import WarpeditError
 from warpedit.records import BaseTraining
 from warpedit.sessions.base import train_base
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 
 
 def build_backbone(recipe: Recipe) -> Backbone:
@@ -37,7 +37,7 @@ def load_weights(backbone: Backbone, path: Path) -> None:
         raise WarpeditError(f"{path} does not hold this recipe's model: {str(error)[:300]}") from error
 
 
-def train(samples: PhotoSamples, settings: BaseTraining, accelerator: Any, checkpoint: Path, seed: int) -> None:
+def train(samples: ItemSamples, settings: BaseTraining, accelerator: Any, checkpoint: Path, seed: int) -> None:
     backbone = samples.backbone
     heads = tuple(f"{name}." for name in backbone.classifiers)
     weights = [weight for name, weight in backbone.model.named_parameters() if not name.startswith(heads)]

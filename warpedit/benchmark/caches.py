@@ -9,7 +9,7 @@ from warpedit.backbones.backbone import Backbone
 from warpedit.rotation.views import Layer
 from warpedit.sessions.encoder import Encoder, Memo
 from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import PhotoSamples, Samples
+from warpedit.sessions.samples import ItemSamples, Samples
 
 
 class Caches:
@@ -36,7 +36,7 @@ class FrozenEncoder(Encoder):
         self._known: dict[str, Tensor] = {}
 
     def features(self, samples: Samples, views: int, memo: Memo | None, task: str) -> Tensor:
-        assert isinstance(samples, PhotoSamples)
+        assert isinstance(samples, ItemSamples)
         keys = [samples.key(index) for index in range(len(samples.labels))]
         if missing := [index for index, key in enumerate(keys) if len(self._known.get(key, ())) < views]:
             computed = super().features(samples.subset(missing), views, self._memo, task)

@@ -12,7 +12,7 @@ from warpedit.backbones.loading import hub_id
 from warpedit.benchmark.caches import Caches, FrozenEncoder
 from warpedit.benchmark.protocol import Schedule
 from warpedit.benchmark.recipe import Method, Recipe
-from warpedit.data.photos import Photo, Photos, checked
+from warpedit.data.items import Item, Items, checked
 from warpedit.editing.answers import TestSet, score
 from warpedit.editing.start import digests_by_class, first_session, keep_classes, usable, within_backbone
 from warpedit.heads import GkealHead, Head
@@ -20,7 +20,7 @@ from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.summary import summarise
 from warpedit.sessions.learner import Learner
 from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 from warpedit.store.catalogue import Catalogue
 
 _BASIS_SETTINGS = {"layers", "basis", "rank", "output_basis", "weighted_basis", "basis_photos", "precision"}
@@ -34,13 +34,13 @@ class Experiment:
         recipe: Recipe,
         schedule: Schedule,
         backbone: Backbone,
-        base: PhotoSamples,
-        old: list[Photo],
+        base: ItemSamples,
+        old: list[Item],
         accelerator: Any,
     ) -> None:
         self.recipe, self.schedule, self.backbone, self.base = recipe, schedule, backbone, base
-        self.accelerator, self.references = accelerator, Photos(old[::2])
-        self.test = checked(Photos(old[1::2] + schedule.test))
+        self.accelerator, self.references = accelerator, Items(old[::2])
+        self.test = checked(Items(old[1::2] + schedule.test))
         self.caches = Caches(backbone.to(accelerator.device), Processes(accelerator))
         self.learners = {name: self._learner(method) for name, method in recipe.methods.items()}
         self.frozen = FrozenEncoder(self.caches, next((t.layers for t in self.learners.values() if t.layers), []))
@@ -62,10 +62,10 @@ class Experiment:
         test = TestSet(self.test.items, [rows[photo.label or ""] for photo in self.test.items])
         records, shares, seconds = [self._measure(learner, catalogue, test, 0)], [_frozen_share(learner)], []
         for number, photos in enumerate(sessions, start=1):
-            started, shots = _clocks(), checked(Photos(photos))
+            started, shots = _clocks(), checked(Items(photos))
             catalogue = catalogue.with_classes(shots.names, number).with_photos(digests_by_class(shots.items))
             labels = [catalogue.row(photo.label or "") for photo in shots.items]
-            learner.fit_session(PhotoSamples(shots.items, labels, self.backbone, self.base.seed))
+            learner.fit_session(ItemSamples(shots.items, labels, self.backbone, self.base.seed))
             seconds.append(_clocks() - started)
             shares.append(_frozen_share(learner))
             if state:
@@ -85,7 +85,7 @@ class Experiment:
     def _learner(self, method: Method) -> Learner:
         settings = within_backbone(method.settings(self.recipe.paper))
         learner = Learner(self.backbone, head=method.head, tune=method.tune, accelerator=self.accelerator, **settings)
-        bf16 = learner.prepare(PhotoSamples(self.test.items[:1], [0], self.backbone)).bf16
+        bf16 = learner.prepare(ItemSamples(self.test.items[:1], [0], self.backbone)).bf16
         if learner.layers:
             learner.encoder, learner.memo = self.caches.prefix(learner.layers, bf16)
         return learner
@@ -133,7 +133,7 @@ class Experiment:
     def _measure(self, learner: Learner, catalogue: Catalogue, test: TestSet, number: int) -> dict[str, Any]:
         rows = test.rows(catalogue)
         seen = (rows >= 0).nonzero()[:, 0].tolist()
-        samples = PhotoSamples([test.photos[i] for i in seen], rows[seen].tolist(), self.backbone, self.base.seed)
+        samples = ItemSamples([test.photos[i] for i in seen], rows[seen].tolist(), self.backbone, self.base.seed)
         encoder, memo = self.caches.prefix(learner.layers, False) if learner.layers and number else (self.frozen, None)
         assert learner.head is not None
         features = encoder.features(samples, 1, memo, "Evaluating")[:, 0]

@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from warpedit.benchmark.recipe import DataSet
-from warpedit.data.photos import Photo
-from warpedit.data.sources import Columns, read_photos
+from warpedit.data.items import Item
+from warpedit.data.sources import Columns, read_items
 from warpedit.errors import WarpeditError
 
 
 @dataclass(frozen=True)
 class Corpus:
     names: list[str]  # in label order
-    train: list[Photo]
-    test: list[Photo]
+    train: list[Item]
+    test: list[Item]
 
-    def by_list_entry(self) -> dict[str, Photo]:
+    def by_list_entry(self) -> dict[str, Item]:
         """Training photos by how the standard lists name them: a row number, or a file name."""
         return {list_entry(photo.origin.rpartition(" row ")[2]): photo for photo in self.train}
 
@@ -31,7 +31,7 @@ def read_corpus(spec: DataSet, data: Path) -> Corpus:
         raise WarpeditError(f"No such folder: {data}. --data is the data set's folder.")
     root = data / spec.folder if spec.folder and (data / spec.folder).is_dir() else data
     if spec.layout == "splits":
-        train, test = (read_photos(root, Columns(split)) for split in ("train", "test"))
+        train, test = (read_items(root, Columns(split)) for split in ("train", "test"))
         return Corpus(train.names, train.items, test.items)
     try:
         return _cub200(root) if spec.layout == "cub200" else _miniimagenet(root)
@@ -39,10 +39,10 @@ def read_corpus(spec: DataSet, data: Path) -> Corpus:
         raise WarpeditError(f"{root} does not have the {spec.layout} layout of docs/recipes.md: {error}") from error
 
 
-def read_old_photos(spec: DataSet, data: Path) -> list[Photo]:
+def read_old_photos(spec: DataSet, data: Path) -> list[Item]:
     """In row order, from the folder inside `data` or beside it."""
     inside, beside = (folder / (spec.old_folder or "") for folder in (data, data.resolve().parent))
-    photos = read_photos(beside if beside.is_dir() and not inside.is_dir() else inside, Columns("test")).items
+    photos = read_items(beside if beside.is_dir() and not inside.is_dir() else inside, Columns("test")).items
     return sorted(photos, key=lambda photo: photo.origin.rpartition(" row ")[2].zfill(12))
 
 
@@ -57,7 +57,7 @@ def _cub200(root: Path) -> Corpus:
 
 
 def _miniimagenet(root: Path) -> Corpus:
-    def split(name: str) -> list[Photo]:
+    def split(name: str) -> list[Item]:
         with (root / "split" / f"{name}.csv").open(encoding="utf-8-sig", newline="") as file:
             return [_photo(root / "images" / row["filename"], row["label"]) for row in csv.DictReader(file)]
 
@@ -65,5 +65,5 @@ def _miniimagenet(root: Path) -> Corpus:
     return Corpus(list(dict.fromkeys(photo.label or "" for photo in train)), train, split("test"))
 
 
-def _photo(path: Path, label: str) -> Photo:
-    return Photo(str(path), partial(Path, path), label)
+def _photo(path: Path, label: str) -> Item:
+    return Item(str(path), partial(Path, path), label)

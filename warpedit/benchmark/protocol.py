@@ -6,7 +6,7 @@ from pathlib import Path
 
 from warpedit.benchmark.layouts import Corpus, list_entry
 from warpedit.benchmark.recipe import Method, Recipe
-from warpedit.data.photos import Photo
+from warpedit.data.items import Item
 from warpedit.errors import WarpeditError, listing, suggest
 from warpedit.sessions.encoder import chunks
 
@@ -23,7 +23,7 @@ class Schedule:
             raise WarpeditError(
                 f"The data has {len(corpus.names)} classes, and the recipe needs more than {protocol.base_classes}."
             )
-        self._pool: dict[str | None, list[Photo]] = defaultdict(list)
+        self._pool: dict[str | None, list[Item]] = defaultdict(list)
         for photo in corpus.train:
             self._pool[photo.label].append(photo)
         self.draws = protocol.draws
@@ -33,7 +33,7 @@ class Schedule:
         wanted = {*self.base_names, *self.new_names}
         self.test = [photo for photo in corpus.test if photo.label in wanted]
 
-    def sessions(self, method: Method, draw: int) -> list[list[Photo]]:
+    def sessions(self, method: Method, draw: int) -> list[list[Item]]:
         """A draw's shots depend on the seed and the class alone, so methods are paired.
 
         A class with fewer photos than `shots` gives them all.
@@ -46,7 +46,7 @@ class Schedule:
         groups = chunks(self.new_names, method.ways or self.protocol.ways)
         return [[photo for name in group for photo in shots[name]] for group in groups]
 
-    def _listed(self, corpus: Corpus, folder: Path) -> dict[str | None, list[Photo]]:
+    def _listed(self, corpus: Corpus, folder: Path) -> dict[str | None, list[Item]]:
         """The photos that session_1.txt (the base), session_2.txt, ... name, checked against the data."""
         known, pool = corpus.by_list_entry(), defaultdict(list)
         for number, names in enumerate([self.base_names, *chunks(self.new_names, self.protocol.ways)], start=1):

@@ -20,9 +20,9 @@ from warpedit.benchmark.plots import write_plots
 from warpedit.benchmark.protocol import Schedule
 from warpedit.benchmark.recipe import Recipe
 from warpedit.benchmark.results import markdown_table, summarise_draws
-from warpedit.data.photos import Photos, checked
+from warpedit.data.items import Items, checked
 from warpedit.errors import WarpeditError
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 from warpedit.store.manifest import MANIFEST
 from warpedit.store.workspace import Workspace, write_atomically
 
@@ -108,9 +108,9 @@ class _Run:
     @cached_property
     def experiment(self) -> Experiment:
         recipe, schedule = self.recipe, self.schedule
-        backbone, photos = base_model.build_backbone(recipe), checked(Photos(schedule.base)).items
+        backbone, photos = base_model.build_backbone(recipe), checked(Items(schedule.base)).items
         rows = {name: row for row, name in enumerate(schedule.base_names)}
-        base = PhotoSamples(photos, [rows[photo.label or ""] for photo in photos], backbone, recipe.protocol.seed)
+        base = ItemSamples(photos, [rows[photo.label or ""] for photo in photos], backbone, recipe.protocol.seed)
         if self.weights:
             base_model.load_weights(backbone, self.weights)
         elif recipe.base:

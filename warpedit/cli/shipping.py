@@ -52,7 +52,7 @@ def pull(
     json: Json = False,
 ) -> None:
     """Download a pushed workspace, or bring an earlier copy of it up to date."""
-    from warpedit.store import hub
+    from warpedit.shipping import hub
 
     if not (work / MANIFEST).exists():
         check_vacant(work)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from warpedit.data.images import RAW_SUFFIXES, looks_like_image
-from warpedit.data.photos import Photo, Photos, class_name
+from warpedit.data.items import Item, Items, class_name
 from warpedit.errors import WarpeditError, listing
 
 # A file with one of these endings is meant to be a photo, so failing to read it is an error, not a skip.
@@ -17,12 +17,12 @@ _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@e
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-def photos_under(folder: Path, label: str | None = None) -> Photos:
+def photos_under(folder: Path, label: str | None = None) -> Items:
     """Every photo in `folder` and below it."""
     return _photos(list(_files(folder, set())), label)
 
 
-def class_folders(root: Path) -> Photos:
+def class_folders(root: Path) -> Items:
     """The photos of each folder in `root`, at any depth, under that folder's name."""
     entries = _entries(root)
     folders = [entry for entry in entries if entry.is_dir()]
@@ -42,7 +42,7 @@ def class_folders(root: Path) -> Photos:
     classes = {folder: photos_under(folder, class_name(folder.name)) for folder in folders}
     if empty := [folder for folder, photos in classes.items() if not photos.items]:
         raise WarpeditError(f"These class folders hold no photos. Fill or remove them:{listing(empty)}")
-    return Photos(
+    return Items(
         [photo for photos in classes.values() for photo in photos.items],
         loose.skipped + [line for photos in classes.values() for line in photos.skipped],
     )
@@ -53,16 +53,16 @@ def _hold_the_same_folders(folders: list[Path]) -> bool:
     return len(set.intersection(*inner)) > (len(folders) == 1)
 
 
-def _photos(files: list[Path], label: str | None) -> Photos:
+def _photos(files: list[Path], label: str | None) -> Items:
     items, skipped = [], []
     for path in files:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             skipped.append(f"{path}: not a regular file")
         elif path.suffix.lower() in _IMAGE_SUFFIXES or looks_like_image(path):
-            items.append(Photo(str(path), partial(Path, path), label))
+            items.append(Item(str(path), partial(Path, path), label))
         else:
             skipped.append(f"{path}: not an image")
-    return Photos(items, skipped)
+    return Items(items, skipped)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from warpedit.data.folders import class_folders, photos_under
-from warpedit.data.photos import Photo, Photos, class_name
+from warpedit.data.items import Item, Items, class_name
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
 
@@ -28,11 +28,12 @@ class Columns:
     split: str | None = None
     image: str | None = None
     label: str | None = None
+    text: str | None = None
 
 
-def read_photos(
+def read_items(
     data: Any, columns: Columns | None = None, *, labelled: bool = True, usual: Sequence[str] = TRAINING_SPLITS
-) -> Photos:
+) -> Items:
     """The photos of a folder, parquet file, Hub dataset, `datasets` object or `{"name": images}` mapping.
 
     Unlabelled data may also be one image or a list of images and folders. Nothing is decoded yet. `usual`
@@ -44,8 +45,8 @@ def read_photos(
     return photos
 
 
-def _read(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], origin: str) -> Photos:
-    if isinstance(data, Photos):
+def _read(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], origin: str) -> Items:
+    if isinstance(data, Items):
         return data
     if _is_path(data):
         return _read_path(data, columns, labelled, usual)
@@ -65,26 +66,26 @@ def _read(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], ori
     return _loose(data, "image", columns)
 
 
-def _class(name: Any, images: Any, labelled: bool) -> Photos:
+def _class(name: Any, images: Any, labelled: bool) -> Items:
     photos = _loose(images, f"{name!r} image", Columns())
     if not photos.items:
         raise WarpeditError(f"Class {name!r} has no photos. Give it some, or leave it out.")
     label = class_name(name) if labelled else None
-    return Photos([Photo(photo.origin, photo.fetch, label) for photo in photos.items], photos.skipped)
+    return Items([Item(photo.origin, photo.fetch, label) for photo in photos.items], photos.skipped)
 
 
-def _loose(images: Any, noun: str, columns: Columns) -> Photos:
+def _loose(images: Any, noun: str, columns: Columns) -> Items:
     single = _is_path(images) or isinstance(images, (bytes, Image.Image)) or not isinstance(images, Iterable)
     parts = []
     for index, image in enumerate([images] if single or hasattr(images, "shape") else images):
         if _is_path(image):
             parts.append(_read_path(image, columns, False, HELD_OUT_SPLITS, hub=False))
         else:
-            parts.append(Photos([Photo(f"{noun} {index}", partial(_itself, image))]))
+            parts.append(Items([Item(f"{noun} {index}", partial(_itself, image))]))
     return _joined(parts)
 
 
-def _read_path(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], hub: bool = True) -> Photos:
+def _read_path(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], hub: bool = True) -> Items:
     path, origin = Path(data).expanduser(), os.fspath(data)
     if not path.exists():
         if not (hub and is_hub_id(data)):
@@ -104,7 +105,7 @@ def _read_path(data: Any, columns: Columns, labelled: bool, usual: Sequence[str]
         return class_folders(path) if labelled else photos_under(path)
     if labelled:
         raise WarpeditError(f"{origin} is a file. Give a folder of class folders or a .parquet file.")
-    return Photos([Photo(origin, partial(_itself, path))])
+    return Items([Item(origin, partial(_itself, path))])
 
 
 def _parquet_splits(path: Path) -> dict[str, list[Path]]:
@@ -118,8 +119,8 @@ def _parquet_splits(path: Path) -> dict[str, list[Path]]:
     return {} if splits and any(Path(photo.origin).parent != path for photo in photos_under(path).items) else splits
 
 
-def _joined(parts: Iterable[Photos]) -> Photos:
-    joined = Photos([])
+def _joined(parts: Iterable[Items]) -> Items:
+    joined = Items([])
     for part in parts:
         joined.items.extend(part.items)
         joined.skipped.extend(part.skipped)

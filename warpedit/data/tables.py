@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warpedit.data.photos import Photo, Photos, class_name
+from warpedit.data.items import Item, Items, class_name
 from warpedit.errors import WarpeditError, listing
 
 
@@ -51,7 +51,7 @@ def choose_split(splits: Mapping[str, Any], asked: str | None, usual: Sequence[s
 
 def table_photos(
     table: datasets.Dataset, origin: str, image_column: str | None, label_column: str | None, labelled: bool
-) -> Photos:
+) -> Items:
     """One photo for each row. With a `ClassLabel`, classes come in its order."""
     table = table.with_format(None)
     image_column = _column(table, image_column, datasets.Image, ("image", "img"), origin, "image")
@@ -73,7 +73,7 @@ def table_photos(
         order = sorted(order, key=labels.__getitem__)
         labels = [class_name(feature.names[x] if named else x) for x in labels]
     fetch = partial(_cell, images, image_column)
-    return Photos([Photo(f"{origin} row {row}", partial(fetch, row), labels[row]) for row in order])
+    return Items([Item(f"{origin} row {row}", partial(fetch, row), labels[row]) for row in order])
 
 
 def _cell(images: datasets.Dataset, column: str, row: int) -> Any:

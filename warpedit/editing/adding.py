@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warpedit.data.photos import Photos, checked, distinct
+from warpedit.data.items import Items, checked, distinct
 from warpedit.editing.answers import TestSet, best_rows, features_of, score, warn_if_stale
 from warpedit.editing.start import digests_by_class
 from warpedit.editing.state import State
@@ -15,7 +15,7 @@ from warpedit.heads import AppendedHead, Head
 from warpedit.rotation.summary import summarise
 from warpedit.sessions.encoder import Memo
 from warpedit.sessions.metrics import leave_one_out, nearest_classes
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 from warpedit.store.catalogue import Catalogue
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 NOT_MEASURED = "not measured"
 
 
-def add(state: State, photos: Photos, check: Photos | None, max_drop: float | None, dry_run: bool) -> dict[str, Any]:
+def add(state: State, photos: Items, check: Items | None, max_drop: float | None, dry_run: bool) -> dict[str, Any]:
     if max_drop is not None and (check is None or not max_drop >= 0):
         raise WarpeditError("--max-drop takes a number of points, 0 or more, and needs --check DATA to measure on.")
     old, before, current = state.catalogue, state.head, state.workspace.current
@@ -53,7 +53,7 @@ def add(state: State, photos: Photos, check: Photos | None, max_drop: float | No
             features = features_of(state, test.photos, memo)
             was = best_rows(state, features)
         rows = [catalogue.row(photo.label or "") for photo in photos.items]
-        samples = PhotoSamples(photos.items, rows, state.backbone, state.workspace.manifest.setup.seed)
+        samples = ItemSamples(photos.items, rows, state.backbone, state.workspace.manifest.setup.seed)
         result = state.learner.fit_session(samples)
         state.catalogue = catalogue.with_photos(digests_by_class(photos.items))
         state.make_calibration_stale()
@@ -83,7 +83,7 @@ def add(state: State, photos: Photos, check: Photos | None, max_drop: float | No
     return report
 
 
-def _unseen(photos: Photos, catalogue: Catalogue) -> Photos:
+def _unseen(photos: Items, catalogue: Catalogue) -> Items:
     """Without the photos that their class already holds."""
     owners = defaultdict(list)
     for entry in catalogue.entries:
@@ -99,7 +99,7 @@ def _unseen(photos: Photos, catalogue: Catalogue) -> Photos:
             conflicts.append(f"{photo.origin} is given for {photo.label!r} and is in {owners[photo.digest][0]!r}")
     if conflicts:
         raise WarpeditError(f"A photo can be in one class only. Leave these out:{listing(conflicts)}")
-    return Photos(items, skipped)
+    return Items(items, skipped)
 
 
 def _class_reports(catalogue: Catalogue, before: Head, features: Tensor, labels: Tensor) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpedit.data.photos import Photo, Photos, checked, decoded
+from warpedit.data.items import Item, Items, checked, decoded
 from warpedit.editing.state import State
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
@@ -17,7 +17,7 @@ from warpedit.records import Calibration
 from warpedit.runtime import exact_float32
 from warpedit.sessions.encoder import Memo, batch_size_for
 from warpedit.sessions.metrics import accuracy_record, calibration_error, evidence, fit_temperature
-from warpedit.sessions.samples import PhotoSamples
+from warpedit.sessions.samples import ItemSamples
 from warpedit.store.catalogue import Catalogue
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ _MOST_CALIBRATION_LOGITS = 50_000_000
 class TestSet:
     """Checked photos with the id of each one's class. Ids, unlike rows, hold across sessions."""
 
-    photos: list[Photo]
+    photos: list[Item]
     ids: list[int]
 
     @classmethod
-    def of(cls, photos: Photos, catalogue: Catalogue) -> "TestSet":
+    def of(cls, photos: Items, catalogue: Catalogue) -> "TestSet":
         rows = catalogue.rows(photos.names)
         photos = checked(photos)
         photos.warn_of_skips()
@@ -50,8 +50,8 @@ class TestSet:
         return [photo.digest in seen for photo in self.photos]
 
 
-def features_of(state: State, photos: Sequence[Photo], memo: Memo | None = None) -> Tensor:
-    samples = PhotoSamples(photos, [0] * len(photos), state.backbone)
+def features_of(state: State, photos: Sequence[Item], memo: Memo | None = None) -> Tensor:
+    samples = ItemSamples(photos, [0] * len(photos), state.backbone)
     with exact_float32():
         return state.encoder.features(samples, 1, memo, "Evaluating")[:, 0]
 
@@ -65,7 +65,7 @@ def score(catalogue: Catalogue, predicted: Tensor, rows: Tensor) -> dict[str, An
     return accuracy_record(predicted[rows >= 0], rows[rows >= 0], catalogue.unique_names, is_base)
 
 
-def evaluate(state: State, photos: Photos) -> dict[str, Any]:
+def evaluate(state: State, photos: Items) -> dict[str, Any]:
     test = TestSet.of(photos, state.catalogue)
     if seen := sum(test.trained_on(state.catalogue)):
         logger.warning("%d of these photos were used for training, which flatters the accuracy.", seen)
@@ -73,7 +73,7 @@ def evaluate(state: State, photos: Photos) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def predict(state: State, photos: Photos, top: int) -> list[dict[str, Any]]:
+def predict(state: State, photos: Items, top: int) -> list[dict[str, Any]]:
     if top < 1:
         raise WarpeditError(f"top is {top}. It must be at least 1.")
     photos.warn_of_skips()
@@ -97,7 +97,7 @@ def predict(state: State, photos: Photos, top: int) -> list[dict[str, Any]]:
     return answers
 
 
-def calibrate(state: State, photos: Photos, reject_rate: float) -> dict[str, Any]:
+def calibrate(state: State, photos: Items, reject_rate: float) -> dict[str, Any]:
     """Fit a temperature and an "unknown" threshold, and commit them as a session."""
     if not 0 <= reject_rate < 1:
         raise WarpeditError(f"The reject rate is {reject_rate}. It is a share, such as 0.05 for 5%.")

@@ -5,17 +5,17 @@ from collections import Counter
 from PIL import ImageOps
 from torch import Tensor
 
-from warpedit.data.photos import Photos
+from warpedit.data.items import Items
 from warpedit.editing.answers import TestSet, best_rows, features_of, score
 from warpedit.editing.state import State, as_accuracy
 from warpedit.sessions.encoder import Memo
-from warpedit.store.report import WeakClass, render_report
+from warpedit.shipping.report import WeakClass, render_report
 
 _WEAKEST = 8
 _THUMBNAILS = 4
 
 
-def report_page(state: State, photos: Photos | None) -> str:
+def report_page(state: State, photos: Items | None) -> str:
     manifest = state.workspace.manifest
     if photos is None:
         recorded = {session.number: session.accuracy for session in manifest.sessions if session.accuracy}

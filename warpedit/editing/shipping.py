@@ -1,26 +1,26 @@
 """Exports and pushes of the running model."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import warpedit
+from warpedit.classifier.classifier import Classifier
+from warpedit.classifier.margin import MarginDetector
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.state import State
-from warpedit.errors import WarpeditError
-from warpedit.store import hub
-from warpedit.store.card import write_card
-from warpedit.store.export import WRITERS, Shipment, staged, write_stock
+from warpedit.shipping import hub
+from warpedit.shipping.card import write_card
+from warpedit.shipping.export import Shipment, write_stock
+from warpedit.shipping.export import export as write_export
 from warpedit.store.manifest import Accuracy
 
 
 def export(state: State, out: str | os.PathLike[str], kind: str) -> None:
-    if kind not in WRITERS:
-        raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(WRITERS)}.")
     warn_if_stale(state)
-    with staged(out, kind) as folder:
-        WRITERS[kind](_shipment(state, state.workspace.current.number), folder)
-        write_card(folder, state.workspace.manifest, state.catalogue, kind)
+    card = partial(write_card, manifest=state.workspace.manifest, catalogue=state.catalogue, kind=kind)
+    write_export(_shipment(state, state.workspace.current.number), out, kind, card)
 
 
 def push(state: State, repo: str, private: bool, accuracy: Accuracy | None) -> dict[str, Any]:
@@ -46,4 +46,5 @@ def _shipment(state: State, session: int) -> Shipment:
         "class_ids": [entry.id for entry in state.catalogue.entries],
         "calibration": state.calibration and state.calibration.model_dump(),
     }
-    return Shipment(state.backbone, state.classifier, state.catalogue.names, notes)
+    detector = MarginDetector(state.calibration.threshold if state.calibration else 0)
+    return Shipment(Classifier(state.backbone, state.classifier, detector), state.catalogue.names, notes)

@@ -8,7 +8,7 @@ from typing import Any
 import warpedit
 from warpedit.backbones import imagenet
 from warpedit.backbones.backbone import Backbone
-from warpedit.data.photos import Photo, Photos, checked, distinct
+from warpedit.data.items import Item, Items, checked, distinct
 from warpedit.editing.state import State, fingerprint, put_tensors, shown
 from warpedit.errors import WarpeditError
 from warpedit.heads.appended import MOST_REFERENCES, AppendedHead
@@ -16,7 +16,7 @@ from warpedit.heads.statistics import class_sums
 from warpedit.records import ClassEntry, Tuning
 from warpedit.sessions.base import light_training, train_base
 from warpedit.sessions.learner import Learner, resolve_tune
-from warpedit.sessions.samples import PhotoSamples, spread_over_classes
+from warpedit.sessions.samples import ItemSamples, spread_over_classes
 from warpedit.store.catalogue import Catalogue
 from warpedit.store.manifest import Manifest, Setup, TunedLayer
 from warpedit.store.workspace import Files, Workspace
@@ -51,11 +51,11 @@ def within_backbone(tuning: Tuning) -> dict[str, Any]:
     return tuning.model_dump(exclude_unset=True) | {"layers": layers}
 
 
-def fit_catalogue(learner: Learner, backbone: Backbone, photos: Photos, epochs: int, seed: int) -> Catalogue:
+def fit_catalogue(learner: Learner, backbone: Backbone, photos: Items, epochs: int, seed: int) -> Catalogue:
     """Fit `learner` to the base classes, from `usable` photos."""
     catalogue = Catalogue().with_classes(photos.names, session=0)
     rows = catalogue.rows(photos.names)
-    samples = PhotoSamples(photos.items, [rows[photo.label or ""] for photo in photos.items], backbone, seed)
+    samples = ItemSamples(photos.items, [rows[photo.label or ""] for photo in photos.items], backbone, seed)
     if epochs and len(catalogue) > 1:
         tune_base(learner, samples, epochs, seed)
     learner.fit_base(samples)
@@ -68,7 +68,7 @@ def own_labels(backbone: Backbone) -> list[str]:
     return backbone.labels
 
 
-def keep_classes(learner: Learner, backbone: Backbone, references: Photos | None, seed: int) -> Catalogue:
+def keep_classes(learner: Learner, backbone: Backbone, references: Items | None, seed: int) -> Catalogue:
     """Give `learner` the model's own head, and protect that head's answers on `references`."""
     labels = own_labels(backbone)
     if references is None:
@@ -77,7 +77,7 @@ def keep_classes(learner: Learner, backbone: Backbone, references: Photos | None
         items = references.items
         if len(items) > MOST_REFERENCES:
             logger.warning("Using %d of the %d reference photos.", MOST_REFERENCES, len(items))
-        samples = PhotoSamples(items[:MOST_REFERENCES], [0] * len(items[:MOST_REFERENCES]), backbone, seed)
+        samples = ItemSamples(items[:MOST_REFERENCES], [0] * len(items[:MOST_REFERENCES]), backbone, seed)
         features = learner.prepare(samples).features(samples, 1, learner.memo, "Reading reference photos")[:, 0]
         learner.head = AppendedHead.on(*backbone.stock_head(), features)
         samples.labels = learner.head.logits(features).argmax(1)
@@ -121,7 +121,7 @@ def first_session(
     return state
 
 
-def tune_base(learner: Learner, samples: PhotoSamples, epochs: int, seed: int) -> None:
+def tune_base(learner: Learner, samples: ItemSamples, epochs: int, seed: int) -> None:
     """Train the last blocks on the base classes, before anything is protected."""
     from accelerate import Accelerator
 
@@ -135,14 +135,14 @@ def tune_base(learner: Learner, samples: PhotoSamples, epochs: int, seed: int) -
     train_base(learner.model, draw, samples.labels, settings, Accelerator(), weights=weights, means=means, seed=seed)
 
 
-def usable(photos: Photos) -> Photos:
+def usable(photos: Items) -> Items:
     """Readable, distinct photos. Says what is left out."""
     photos = distinct(checked(photos))
     photos.warn_of_skips()
     return photos
 
 
-def digests_by_class(photos: list[Photo]) -> dict[str, list[str]]:
+def digests_by_class(photos: list[Item]) -> dict[str, list[str]]:
     digests = defaultdict(list)
     for photo in photos:
         digests[photo.label or ""].append(photo.digest)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpedit.backbones.backbone import Backbone
 from warpedit.data.augment import views_of
-from warpedit.data.photos import Photo
+from warpedit.data.items import Item
 from warpedit.errors import WarpeditError
 from warpedit.sessions.spool import Spool
 
@@ -24,10 +24,10 @@ class Samples(Protocol):
         """Equal for samples whose inputs are equal."""
 
 
-class PhotoSamples:
+class ItemSamples:
     augmented = True
 
-    def __init__(self, photos: Sequence[Photo], rows: Sequence[int], backbone: Backbone, seed: int = 0) -> None:
+    def __init__(self, photos: Sequence[Item], rows: Sequence[int], backbone: Backbone, seed: int = 0) -> None:
         self.photos, self.backbone, self.seed = photos, backbone, seed
         self.labels = torch.tensor(rows, dtype=torch.long)
 
@@ -38,8 +38,8 @@ class PhotoSamples:
     def key(self, index: int) -> str:
         return f"{self.seed}/{self.photos[index].digest}"
 
-    def subset(self, indices: list[int]) -> "PhotoSamples":
-        return PhotoSamples([self.photos[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
+    def subset(self, indices: list[int]) -> "ItemSamples":
+        return ItemSamples([self.photos[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
 
     def fresh_views(self) -> Callable[[Tensor, int], Tensor]:
         """For training: inputs by indices and epoch, never a view that a head or an earlier epoch had."""

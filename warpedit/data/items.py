@@ -20,7 +20,7 @@ _LARGE_CLASS = 50
 
 
 @dataclass(frozen=True, slots=True)
-class Photo:
+class Item:
     origin: str  # where it came from, for messages; never stored
     fetch: Callable[[], Any]
     label: str | None = None
@@ -34,10 +34,10 @@ class Photo:
 
 
 @dataclass(frozen=True)
-class Photos:
+class Items:
     """`skipped` holds one "origin: reason" line for each file that is left out."""
 
-    items: list[Photo]
+    items: list[Item]
     skipped: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ def class_name(value: object) -> str:
     return unicodedata.normalize("NFC", str(value))
 
 
-def decoded(photos: Iterable[Photo]) -> Iterator[tuple[Photo, Image.Image]]:
+def decoded(photos: Iterable[Item]) -> Iterator[tuple[Item, Image.Image]]:
     """Each photo with its picture. After a failure the rest are only tried, and all failures are raised."""
     failures = []
     for photo in photos:
@@ -73,17 +73,17 @@ def decoded(photos: Iterable[Photo]) -> Iterator[tuple[Photo, Image.Image]]:
         raise WarpeditError(f"{len(failures)} image(s) cannot be read. Replace or remove them:{listing(failures)}")
 
 
-def checked(photos: Photos) -> Photos:
+def checked(photos: Items) -> Items:
     """Decode every photo once, so that all unreadable ones are listed together, and hash its content."""
     items = decoded(track(photos.items, "Checking photos"))
-    return Photos([replace(photo, digest=content_hash(image)) for photo, image in items], photos.skipped)
+    return Items([replace(photo, digest=content_hash(image)) for photo, image in items], photos.skipped)
 
 
-def distinct(photos: Photos) -> Photos:
+def distinct(photos: Items) -> Items:
     """Checked photos with repeats left out, in an order that file names and row order do not affect."""
     sizes = Counter(photo.label for photo in photos.items)
-    first: dict[str, Photo] = {}
-    kept: dict[tuple[str | None, str], Photo] = {}
+    first: dict[str, Item] = {}
+    kept: dict[tuple[str | None, str], Item] = {}
     skipped, conflicts = list(photos.skipped), []
     for photo in photos.items:
         twin = kept.setdefault((photo.label, photo.digest), photo)
@@ -99,4 +99,4 @@ def distinct(photos: Photos) -> Photos:
     if conflicts:
         raise WarpeditError(f"The same photo is in two classes. Keep it in one:{listing(conflicts)}")
     order = {name: index for index, name in enumerate(photos.names)}
-    return Photos(sorted(kept.values(), key=lambda p: (order.get(p.label or "", 0), p.digest)), skipped)
+    return Items(sorted(kept.values(), key=lambda p: (order.get(p.label or "", 0), p.digest)), skipped)

@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.loading import read_stock
+from warpedit.classifier.classifier import Classifier
 from warpedit.errors import WarpeditError
 
 _TOLERANCE = 1e-4  # on probabilities
@@ -26,10 +27,13 @@ _TOLERANCE = 1e-4  # on probabilities
 class Shipment:
     """Everything that an export holds."""
 
-    backbone: Backbone
-    classifier: nn.Module
+    classifier: Classifier
     names: list[str]
     notes: dict[str, Any]
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.classifier.backbone
 
     @torch.no_grad()
     def compare(self, logits: Tensor, library: str) -> None:
@@ -43,16 +47,16 @@ class Shipment:
 
     def on_cpu(self) -> nn.Module:
         here = next(self.backbone.parameters()).device.type == "cpu"
-        return nn.Sequential(self.backbone if here else copy.deepcopy(self.backbone).cpu(), self.classifier).eval()
+        return nn.Sequential(self.backbone if here else copy.deepcopy(self.backbone).cpu(), self.classifier.head).eval()
 
 
 def write_stock(shipment: Shipment, folder: Path) -> None:
-    if not isinstance(shipment.classifier, nn.Linear):
+    if not isinstance(shipment.classifier.head, nn.Linear):
         raise WarpeditError(
             "The gkeal head is a kernel machine, which no stock model can hold. Export with --format onnx, "
             "or start a workspace with --head whitened."
         )
-    weight, bias = shipment.classifier.weight.detach(), shipment.classifier.bias.detach()
+    weight, bias = shipment.classifier.head.weight.detach(), shipment.classifier.head.bias.detach()
     if len(weight) == 1:  # the pipeline takes the sigmoid of a lone logit, and a lone class is certain
         weight, bias = torch.zeros_like(weight), torch.full_like(bias, 20)
     shipment.backbone.write_stock(folder, weight, bias, shipment.names, shipment.notes | {"format": "stock"})
@@ -96,6 +100,20 @@ def write_onnx(shipment: Shipment, folder: Path) -> None:
 
 
 WRITERS = {"stock": write_stock, "onnx": write_onnx}
+
+
+def export(
+    shipment: Shipment, out: str | os.PathLike[str], kind: str, write_card: Callable[[Path], None], int8: bool = False
+) -> dict[str, Any]:
+    """Write the export with its card, and say what was written."""
+    if kind not in WRITERS:
+        raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(WRITERS)}.")
+    if int8:
+        raise WarpeditError(f"--int8 does not apply to --format {kind}.")
+    with staged(out, kind) as folder:
+        WRITERS[kind](shipment, folder)
+        write_card(folder)
+    return {"path": os.fspath(out), "format": kind}
 
 
 @contextmanager

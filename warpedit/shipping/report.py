@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image, ImageOps
 
-from warpedit.store.card import percent
+from warpedit.shipping.card import percent
 from warpedit.store.manifest import Accuracy, Manifest
 
 _SERIES = (("accuracy", "All", "#1f2937"), ("base_accuracy", "Old", "#2563eb"), ("novel_accuracy", "New", "#d9730d"))

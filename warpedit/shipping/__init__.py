@@ -1,0 +1,1 @@
+"""Exports, the Hub, the card and the report."""
