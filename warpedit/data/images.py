@@ -28,7 +28,7 @@ class UnreadableImage(WarpeditError):
     """Its message is the reason alone; the caller adds which photo it is."""
 
 
-def open_image(source: Any) -> Image.Image:
+def open_image(source: Any, origin: str = "An image") -> Image.Image:
     """A path, bytes, PIL image or dataset cell as an upright 8-bit RGB image on white."""
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path")

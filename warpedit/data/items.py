@@ -1,5 +1,6 @@
-"""Named photos that are decoded on demand, and the check that runs over them before any work."""
+"""Named photos or sentences that are read on demand, and the check that runs over them before any work."""
 
+import hashlib
 import logging
 import unicodedata
 from collections import Counter
@@ -7,14 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from PIL import Image
-
-from warpedit.data.images import UnreadableImage, content_hash, open_image
+from warpedit.data.images import content_hash, open_image
 from warpedit.errors import WarpeditError, listing
+from warpedit.limits import MAX_SENTENCE_LENGTH
 from warpedit.progress import track
 
 logger = logging.getLogger(__name__)
 
+# What messages call an input of each kind.
+NOUNS = {"image": "photo", "text": "sentence"}
 # In classes this large one doubly labelled photo is noise, as public data sets have, not a filing mistake.
 _LARGE_CLASS = 50
 
@@ -25,17 +27,27 @@ class Item:
     fetch: Callable[[], Any]
     label: str | None = None
     digest: str = ""  # set by `checked`
+    kind: str = "image"
+    in_memory: bool = False  # then `origin` is only a position
 
-    def open(self) -> Image.Image:
+    @property
+    def source(self) -> str | None:
+        """What a person knows it by: the file's name or the sentence. None for an image that has no name."""
+        if self.kind == "text":
+            return self.open()
+        return None if self.in_memory else self.origin
+
+    def open(self) -> Any:
+        """An RGB PIL image, or a str if `kind` is "text"."""
         try:
-            return open_image(self.fetch())
-        except UnreadableImage as error:
-            raise UnreadableImage(f"{self.origin}: {error}") from error
+            return _sentence(self.fetch()) if self.kind == "text" else open_image(self.fetch(), self.origin)
+        except WarpeditError as error:
+            raise type(error)(f"{self.origin}: {error}") from error
 
 
 @dataclass(frozen=True)
 class Items:
-    """`skipped` holds one "origin: reason" line for each file that is left out."""
+    """`skipped` holds one "origin: reason" line for each file or row that is left out."""
 
     items: list[Item]
     skipped: list[str] = field(default_factory=list)
@@ -46,11 +58,16 @@ class Items:
     @property
     def names(self) -> list[str]:
         """The class names, in order of first appearance."""
-        return [name for name in dict.fromkeys(photo.label for photo in self.items) if name is not None]
+        return [name for name in dict.fromkeys(item.label for item in self.items) if name is not None]
+
+    @property
+    def noun(self) -> str:
+        """What messages call one of them: "photo" or "sentence"."""
+        return NOUNS[self.items[0].kind if self.items else "image"]
 
     def warn_of_skips(self) -> None:
         if self.skipped:
-            logger.warning("Skipped %d file(s):%s", len(self.skipped), listing(self.skipped, most=10))
+            logger.warning("Skipped %d input(s):%s", len(self.skipped), listing(self.skipped, most=10))
 
 
 def class_name(value: object) -> str:
@@ -58,45 +75,69 @@ def class_name(value: object) -> str:
     return unicodedata.normalize("NFC", str(value))
 
 
-def decoded(photos: Iterable[Item]) -> Iterator[tuple[Item, Image.Image]]:
-    """Each photo with its picture. After a failure the rest are only tried, and all failures are raised."""
+def digest_of(opened: Any) -> str:
+    """Identifies what `Item.open` gave, whatever file or row held it."""
+    if isinstance(opened, str):
+        return hashlib.sha256(b"text:" + unicodedata.normalize("NFC", opened.strip()).encode()).hexdigest()[:24]
+    return content_hash(opened)
+
+
+def decoded(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+    """Each item with its picture or sentence. After a failure the rest are only tried, and all are raised."""
     failures = []
-    for photo in photos:
+    for item in items:
         try:
-            image = photo.open()
-        except UnreadableImage as error:
-            failures.append(error)
+            opened = item.open()
+        except WarpeditError as error:
+            failures.append(str(error))
             continue
         if not failures:
-            yield photo, image
+            yield item, opened
     if failures:
-        raise WarpeditError(f"{len(failures)} image(s) cannot be read. Replace or remove them:{listing(failures)}")
+        noun = "sentence" if item.kind == "text" else "image"
+        raise WarpeditError(f"{len(failures)} {noun}(s) cannot be read. Replace or remove them:{listing(failures)}")
 
 
-def checked(photos: Items) -> Items:
-    """Decode every photo once, so that all unreadable ones are listed together, and hash its content."""
-    items = decoded(track(photos.items, "Checking photos"))
-    return Items([replace(photo, digest=content_hash(image)) for photo, image in items], photos.skipped)
+def checked(given: Items) -> Items:
+    """Open every item once, so that all unreadable ones are listed together, and hash its content."""
+    items = decoded(track(given.items, f"Checking {given.noun}s"))
+    return Items([replace(item, digest=digest_of(opened)) for item, opened in items], given.skipped)
 
 
-def distinct(photos: Items) -> Items:
-    """Checked photos with repeats left out, in an order that file names and row order do not affect."""
-    sizes = Counter(photo.label for photo in photos.items)
+def distinct(given: Items) -> Items:
+    """Checked items with repeats left out, in an order that file names and row order do not affect."""
+    sizes, noun = Counter(item.label for item in given.items), given.noun
     first: dict[str, Item] = {}
     kept: dict[tuple[str | None, str], Item] = {}
-    skipped, conflicts = list(photos.skipped), []
-    for photo in photos.items:
-        twin = kept.setdefault((photo.label, photo.digest), photo)
-        other = first.setdefault(photo.digest, photo)
-        if twin is not photo:
-            skipped.append(f"{photo.origin}: the same photo as {twin.origin}")
-        elif other is not photo:
-            line = f"{other.origin} in {other.label!r} and {photo.origin} in {photo.label!r}"
-            if min(sizes[other.label], sizes[photo.label]) < _LARGE_CLASS:
+    skipped, conflicts = list(given.skipped), []
+    for item in given.items:
+        twin = kept.setdefault((item.label, item.digest), item)
+        other = first.setdefault(item.digest, item)
+        if twin is not item:
+            skipped.append(f"{item.origin}: the same {noun} as {twin.origin}")
+        elif other is not item:
+            line = f"{other.origin} in {other.label!r} and {item.origin} in {item.label!r}"
+            if item.kind == "text" and item.origin != item.source:
+                line += f": {item.open()[:100]!r}"
+            if min(sizes[other.label], sizes[item.label]) < _LARGE_CLASS:
                 conflicts.append(line)
             else:
-                logger.warning("The same photo is in two classes: %s", line)
+                logger.warning("The same %s is in two classes: %s", noun, line)
     if conflicts:
-        raise WarpeditError(f"The same photo is in two classes. Keep it in one:{listing(conflicts)}")
-    order = {name: index for index, name in enumerate(photos.names)}
-    return Items(sorted(kept.values(), key=lambda p: (order.get(p.label or "", 0), p.digest)), skipped)
+        raise WarpeditError(f"The same {noun} is in two classes. Keep it in one:{listing(conflicts)}")
+    order = {name: index for index, name in enumerate(given.names)}
+    return Items(sorted(kept.values(), key=lambda item: (order.get(item.label or "", 0), item.digest)), skipped)
+
+
+def _sentence(value: Any) -> str:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise WarpeditError("the sentence is empty")
+    if not isinstance(value, str):
+        raise WarpeditError(f"this model reads text, so it needs a str, not {type(value).__name__}")
+    if len(value) > MAX_SENTENCE_LENGTH:
+        raise WarpeditError(f"its {len(value):,} characters are past the limit of {MAX_SENTENCE_LENGTH:,}; shorten it")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:  # a terminal's bytes in another encoding
+        raise WarpeditError("the sentence is not valid UTF-8") from error
+    return str(value)

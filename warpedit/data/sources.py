@@ -4,8 +4,8 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
 
 TRAINING_SPLITS = ("train",)
-HELD_OUT_SPLITS = ("validation", "test")
+HELD_OUT_SPLITS = ("validation", "valid", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,35 @@ class Columns:
 
 
 def read_items(
-    data: Any, columns: Columns | None = None, *, labelled: bool = True, usual: Sequence[str] = TRAINING_SPLITS
+    data: Any,
+    columns: Columns | None = None,
+    *,
+    kind: str = "image",
+    labelled: bool = True,
+    usual: Sequence[str] = TRAINING_SPLITS,
 ) -> Items:
     """The photos of a folder, parquet file, Hub dataset, `datasets` object or `{"name": images}` mapping.
 
     Unlabelled data may also be one image or a list of images and folders. Nothing is decoded yet. `usual`
     lists the splits to prefer when there are several.
     """
+    if kind == "text":
+        classes = data.items() if labelled else [(None, data)]
+        return Items([replace(one, label=name) for name, texts in classes for one in stream_items(texts, kind=kind)])
     photos = _read(data, columns or Columns(), labelled, usual, "the data")
     if not photos.items:
         raise WarpeditError(f"No photos found in {data if _is_path(data) else 'the data'}.")
     return photos
+
+
+def stream_items(data: Any, columns: Columns | None = None, *, kind: str = "image") -> Iterator[Item]:
+    """Unlabelled inputs, in order. A string is never a Hub id, and for text it is the sentence itself."""
+    if kind == "text":
+        for text in [data] if isinstance(data, str) else data:
+            yield Item(text, partial(_itself, text), kind=kind)
+    else:
+        data = [data] if isinstance(data, str) else data
+        yield from _read(data, columns or Columns(), False, HELD_OUT_SPLITS, "").items
 
 
 def _read(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], origin: str) -> Items:
@@ -71,7 +89,7 @@ def _class(name: Any, images: Any, labelled: bool) -> Items:
     if not photos.items:
         raise WarpeditError(f"Class {name!r} has no photos. Give it some, or leave it out.")
     label = class_name(name) if labelled else None
-    return Items([Item(photo.origin, photo.fetch, label) for photo in photos.items], photos.skipped)
+    return Items([replace(photo, label=label) for photo in photos.items], photos.skipped)
 
 
 def _loose(images: Any, noun: str, columns: Columns) -> Items:
@@ -80,8 +98,10 @@ def _loose(images: Any, noun: str, columns: Columns) -> Items:
     for index, image in enumerate([images] if single or hasattr(images, "shape") else images):
         if _is_path(image):
             parts.append(_read_path(image, columns, False, HELD_OUT_SPLITS, hub=False))
+        elif isinstance(image, Item):
+            parts.append(Items([image]))
         else:
-            parts.append(Items([Item(f"{noun} {index}", partial(_itself, image))]))
+            parts.append(Items([Item(f"{noun} {index}", partial(_itself, image), in_memory=True)]))
     return _joined(parts)
 
 
