@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from warpedit.backbones.taps import listening, tap
+
 
 class Backbone(nn.Module, ABC):
     """Maps pixels to the input of the model's final linear layer.
@@ -26,18 +28,15 @@ class Backbone(nn.Module, ABC):
         self.model: Any = model
         self.classifiers = classifiers
         self.labels = labels  # None if the checkpoint has no trained head
+        for layer in self._classifier_layers():
+            tap(layer)
         self.eval().requires_grad_(False)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        inputs: dict[nn.Module, Tensor] = {}
-        layers = self._classifier_layers()
-        hooks = [layer.register_forward_pre_hook(lambda m, x: inputs.update({m: x[0]})) for layer in layers]
-        try:
-            self.model(pixels)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return torch.cat([inputs[layer].flatten(1) for layer in layers], dim=1)
+    def forward(self, inputs: Tensor) -> Tensor:
+        """A batch to (batch, width). It changes no module, so any number of threads may run it at once."""
+        with listening() as seen:
+            self.logits(inputs)
+        return torch.cat([seen[layer].flatten(1) for layer in self._classifier_layers()], dim=1)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """What the model itself answers."""

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
+from torch.overrides import TorchFunctionMode
 
 from warpedit.errors import WarpeditError
 
 _LARGEST_SETTING = 1_000_000
+_TOO_LARGE = "The model's settings describe a far larger model than its weights hold."
 
 
 def check_numbers(settings: Any, most: float = _LARGEST_SETTING) -> None:
@@ -22,21 +23,24 @@ def check_numbers(settings: Any, most: float = _LARGEST_SETTING) -> None:
 
 
 def check_size(build: Callable[[], nn.Module], weights: Mapping[str, Tensor]) -> None:
-    """Build the model without memory, and stop as soon as it outgrows the weights that came with it."""
+    """Build the model without memory, and refuse it if it outgrows the weights that came with it."""
     # Libraries split and fuse tensors on loading, and rebuild index buffers, hence the slack.
-    floats, modules = 4 * sum(tensor.numel() for tensor in weights.values()) + 10**8, 10 * len(weights) + 1000
+    with torch.device("meta"), _AtMost(10 * len(weights) + 1000):
+        model = build()
+    floats = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    if floats > 4 * sum(tensor.numel() for tensor in weights.values()) + 10**8:
+        raise WarpeditError(_TOO_LARGE)
 
-    def count(_: nn.Module, __: str, value: Any) -> None:
-        nonlocal floats, modules
-        floats -= value.numel() if isinstance(value, Tensor) else 0
-        modules -= isinstance(value, nn.Module)
-        if min(floats, modules) < 0:
-            raise WarpeditError("The model's settings describe a far larger model than its weights hold.")
 
-    with (
-        hooks.register_module_parameter_registration_hook(count),
-        hooks.register_module_buffer_registration_hook(count),
-        hooks.register_module_module_registration_hook(count),
-        torch.device("meta"),
-    ):
-        build()
+class _AtMost(TorchFunctionMode):
+    """Stops this thread, and no other, when it has made too many tensors."""
+
+    def __init__(self, tensors: int) -> None:
+        super().__init__()
+        self.left = tensors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= func in (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+        if self.left < 0:
+            raise WarpeditError(_TOO_LARGE)
+        return func(*args, **(kwargs or {}))

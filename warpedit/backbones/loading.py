@@ -3,13 +3,13 @@
 import copy
 import json
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from warpedit.backbones import registry
 from warpedit.backbones.backbone import Backbone
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_IMAGE_SIZE
@@ -44,7 +44,7 @@ def load_backbone(
 def unpack(library: str, description: dict[str, Any], weights: bytes) -> Backbone:
     """The inverse of `Backbone.pack`."""
     try:
-        return _fastest_layout(_library(library).unpack(description, weights))
+        return _fastest_layout(registry.library(library).unpack(description, weights))
     except WarpeditError:
         raise
     except Exception as error:
@@ -79,11 +79,11 @@ def read_stock(source: str | os.PathLike[str], image_size: int | None = None) ->
         if not (isinstance(source, str) and "/" not in name and timm.is_model(name)):
             near = "" if "/" in name else suggest(name, timm.list_models())
             raise WarpeditError(f"No such folder: {name}. Nor is it a Hub id (owner/name) or timm name.{near}")
-        return _library("timm").from_source(name, {}, image_size)
+        return registry.library("timm").from_source(name, {}, image_size)
     config = json.loads(config_file.read_bytes())
     if "architecture" in config:
-        return _library("timm").from_source(prefix + name, config, image_size)
-    return _library("transformers").from_source(name, image_size)
+        return registry.library("timm").from_source(prefix + name, config, image_size)
+    return registry.library("transformers").from_source(name, image_size)
 
 
 def _from_module(model: Any, image_size: int | None, processor: Any, model_args: dict[str, Any]) -> Backbone:
@@ -93,9 +93,9 @@ def _from_module(model: Any, image_size: int | None, processor: Any, model_args:
         labels, model = model.config.id2label, copy.copy(model.timm_model)
         model.pretrained_cfg = model.pretrained_cfg | {"label_names": labels}
     if hasattr(model, "pretrained_cfg"):
-        return _library("timm").from_module(copy.deepcopy(model).cpu(), model_args, image_size)
+        return registry.library("timm").from_module(copy.deepcopy(model).cpu(), model_args, image_size)
     if hasattr(model, "save_pretrained"):
-        return _library("transformers").from_module(model, processor, image_size)
+        return registry.library("transformers").from_module(model, processor, image_size)
     raise WarpeditError(
         f"{type(model).__name__} is neither a timm nor a transformers model, so the editor could not save "
         "or export it. Use SessionTrainer or rotate_model, which take any torch model."
@@ -132,9 +132,3 @@ def _fastest_layout(backbone: Backbone) -> Backbone:
     except RuntimeError:
         backbone.to(memory_format=torch.contiguous_format)
     return backbone
-
-
-def _library(name: str) -> Any:
-    # Each takes seconds to import, and a model needs only its own.
-    modules = {"timm": "timm_models", "transformers": "transformers_models"}
-    return import_module(f"warpedit.backbones.{modules[name]}")

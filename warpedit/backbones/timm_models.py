@@ -15,6 +15,7 @@ from torch import Tensor
 from warpedit.backbones import small_resnets
 from warpedit.backbones.backbone import Backbone, last_linear
 from warpedit.backbones.guards import check_numbers, check_size
+from warpedit.backbones.pixels import Pixels
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_CLASSES, MAX_IMAGE_SIZE
 
@@ -55,7 +56,8 @@ class TimmBackbone(Backbone):
     def __init__(self, model: Any, spec: _Spec) -> None:
         super().__init__(model.float(), _classifiers(model), spec.labels)
         self.spec = spec
-        self.transform = create_transform(**spec.preprocessing.model_dump())
+        *steps, _to_tensor, _normalize = create_transform(**spec.preprocessing.model_dump()).transforms
+        self.transform = Pixels(steps, spec.preprocessing.mean, spec.preprocessing.std)
 
     @property
     def image_size(self) -> int:

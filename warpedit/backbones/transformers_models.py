@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,9 @@ from warpedit.errors import WarpeditError, listing
 from warpedit.limits import MAX_IMAGE_SIZE
 
 logger = logging.getLogger(__name__)
+
+# While it loads a model, transformers patches torch and then restores what it found, so loads take turns.
+_LOADING = threading.RLock()
 
 # Settings that make transformers import code, fetch a repository or read another file.
 _ACTIVE = ("auto_map", "implementation", "kernel", "quantization", "transformers_weights", "custom_pipelines")
@@ -175,12 +179,13 @@ def _save(model: Any, state: dict[str, Tensor], folder: Path) -> None:
 def _quietly() -> Iterator[None]:
     """Hide transformers' progress bars and its advice to train a new head, which does not apply here."""
     control = transformers.utils.logging
-    verbosity, bars = control.get_verbosity(), control.is_progress_bar_enabled()
-    control.set_verbosity_error()
-    control.disable_progress_bar()
-    try:
-        yield
-    finally:
-        control.set_verbosity(verbosity)
-        if bars:
-            control.enable_progress_bar()
+    with _LOADING:
+        verbosity, bars = control.get_verbosity(), control.is_progress_bar_enabled()
+        control.set_verbosity_error()
+        control.disable_progress_bar()
+        try:
+            yield
+        finally:
+            control.set_verbosity(verbosity)
+            if bars:
+                control.enable_progress_bar()

@@ -1,0 +1,38 @@
+"""The libraries that supply models. Each is one file here, `<library>_models.py`, imported when first needed.
+
+Such a file defines a `Backbone` whose `library` is its name, and the three functions of `Library`. It then
+gets the sources `<library>:NAME`, the live modules of the package `<library>`, and the folders and Hub repos
+whose config.json says `"library": "<library>"`.
+"""
+
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from warpedit.backbones.backbone import Backbone
+from warpedit.errors import WarpeditError
+
+_SUFFIX = "_models"
+NAMES = tuple(
+    file.name.removesuffix(_SUFFIX).replace("_", "-")
+    for file in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if file.name.endswith(_SUFFIX)
+)
+
+
+class Library(Protocol):
+    def from_source(self, *arguments: Any) -> Backbone:
+        """Load a name, a folder or a Hub repo."""
+
+    def from_module(self, *arguments: Any) -> Backbone:
+        """Copy a live model."""
+
+    def unpack(self, description: dict[str, Any], weights: bytes) -> Backbone:
+        """The inverse of `Backbone.pack`. The description may come from a stranger."""
+
+
+def library(name: str) -> Library:
+    if name not in NAMES:
+        raise WarpeditError(f"This warpedit has no model library {name!r}, only {', '.join(NAMES)}. Upgrade it.")
+    return cast(Library, import_module(f"warpedit.backbones.{name.replace('-', '_')}{_SUFFIX}"))
