@@ -1,53 +1,47 @@
 """Exports. Each is loaded again by the library that will serve it, and compared, before it is kept."""
 
-import copy
-import json
-import logging
 import os
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.loading import read_stock
-from warpedit.classifier.classifier import Classifier
 from warpedit.errors import WarpeditError
+from warpedit.shipping.shipment import Shipment
+from warpedit.shipping.staging import is_single_file, staged
 
-_TOLERANCE = 1e-4  # on probabilities
+FORMATS = ("stock", "onnx", "app")
+MAX_ONNX_FILE_BYTES = 3 * 2**29  # of weights; past it, torch's exporter moves them to a second file
 
 
-@dataclass(frozen=True)
-class Shipment:
-    """Everything that an export holds."""
+def export(
+    shipment: Shipment, out: str | os.PathLike[str], kind: str, write_card: Callable[[Path], None], int8: bool = False
+) -> dict[str, Any]:
+    """Write the export with its card, and say what was written."""
+    _refuse_early(shipment, kind, int8)
+    single, found = is_single_file(out, kind), {}
+    size = sum(tensor.nbytes for tensor in (*shipment.classifier.parameters(), *shipment.classifier.buffers()))
+    if (single or kind == "app") and size > MAX_ONNX_FILE_BYTES:
+        raise _too_large(size)
+    with staged(out, kind) as folder:
+        if kind == "stock":
+            write_stock(shipment, folder)
+        elif kind == "onnx":
+            from warpedit.shipping.tracing import write_onnx
 
-    classifier: Classifier
-    names: list[str]
-    notes: dict[str, Any]
+            write_onnx(shipment, folder)
+            if single and (spilled := folder / "model.onnx.data").exists():  # folded constants can add to the weights
+                raise _too_large(spilled.stat().st_size)
+        else:
+            from warpedit.shipping.app import write_app
 
-    @property
-    def backbone(self) -> Backbone:
-        return self.classifier.backbone
-
-    @torch.no_grad()
-    def compare(self, logits: Tensor, library: str) -> None:
-        """Refuse `logits` unless they are this model's on as many probe pictures."""
-        expected = self.on_cpu()(self.backbone.probe(len(logits)))
-        if logits.shape == expected.shape and (
-            len(self.names) == 1 or (logits.softmax(1) - expected.softmax(1)).abs().max() <= _TOLERANCE
-        ):
-            return
-        raise WarpeditError(f"The export does not give this model's answers in {library}, so it was discarded.")
-
-    def on_cpu(self) -> nn.Module:
-        here = next(self.backbone.parameters()).device.type == "cpu"
-        return nn.Sequential(self.backbone if here else copy.deepcopy(self.backbone).cpu(), self.classifier.head).eval()
+            found = write_app(shipment, folder, int8)
+        write_card(folder)
+    return {"path": os.fspath(out), "format": kind} | found
 
 
 def write_stock(shipment: Shipment, folder: Path) -> None:
@@ -67,96 +61,22 @@ def write_stock(shipment: Shipment, folder: Path) -> None:
         raise WarpeditError(f"The export's label names did not survive loading in {stock.library}.")
 
 
-def write_onnx(shipment: Shipment, folder: Path) -> None:
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise WarpeditError('ONNX export needs an extra. In the checkout, run: pip install ".[onnx]"') from error
-    config = {
-        "label_names": shipment.names,
-        "preprocessing": shipment.backbone.preprocessing(),
-        "warpedit": shipment.notes | {"format": "onnx"},
-    }
-    with _quiet_exporter():
-        program = torch.onnx.export(
-            shipment.on_cpu(),
-            (shipment.backbone.probe(2),),
-            input_names=["pixel_values"],
-            output_names=["logits"],
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-            dynamo=True,
-            verbose=False,
+def _refuse_early(shipment: Shipment, kind: str, int8: bool) -> None:
+    if kind not in FORMATS:
+        raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(FORMATS)}.")
+    if int8 and kind != "app":
+        raise WarpeditError(f"--int8 does not apply to --format {kind}. Use it with --format app.")
+    if kind == "app" and shipment.backbone.kind != "image":
+        raise WarpeditError(
+            "--format app takes a photo's pixels, and this model reads text. Use --format onnx, which comes with "
+            "its tokenizer."
         )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in config.items()})
-    program.save(folder / "model.onnx")
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    (logits,) = session.run(None, {"pixel_values": shipment.backbone.probe(3).numpy()})
-    shipment.compare(torch.from_numpy(logits), "onnxruntime")
+    if kind != "stock" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise WarpeditError('ONNX export needs an extra. In the checkout, run: pip install ".[onnx]"')
 
 
-WRITERS = {"stock": write_stock, "onnx": write_onnx}
-
-
-def export(
-    shipment: Shipment, out: str | os.PathLike[str], kind: str, write_card: Callable[[Path], None], int8: bool = False
-) -> dict[str, Any]:
-    """Write the export with its card, and say what was written."""
-    if kind not in WRITERS:
-        raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(WRITERS)}.")
-    if int8:
-        raise WarpeditError(f"--int8 does not apply to --format {kind}.")
-    with staged(out, kind) as folder:
-        WRITERS[kind](shipment, folder)
-        write_card(folder)
-    return {"path": os.fspath(out), "format": kind}
-
-
-@contextmanager
-def staged(out: str | os.PathLike[str], kind: str) -> Iterator[Path]:
-    """A folder to write into, whose files move to `out` only if the block succeeds.
-
-    `out` may be new, empty or an earlier export of this kind. An ONNX export may also be one `.onnx` file.
-    """
-    target = Path(out).expanduser().absolute()
-    single = kind == "onnx" and target.suffix == ".onnx" and not target.is_dir()
-    if not single and target.exists() and not (target.is_dir() and _replaceable(target, kind)):
-        raise WarpeditError(f"{out} exists and is not an earlier {kind} export. Choose a new or empty folder.")
-    home = target if target.is_dir() else target.parent  # on the same file system, so that moves are renames
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".warpedit-", dir=home) as scratch:
-        folder = Path(scratch) / "export"
-        folder.mkdir()
-        yield folder
-        for file in folder.iterdir():  # safetensors writes owner-only files, which a server could not read
-            file.chmod(folder.stat().st_mode & 0o666)
-        if single:
-            (folder / "model.onnx").replace(target)
-        elif target.is_dir():
-            for file in sorted(folder.iterdir()):
-                file.replace(target / file.name)
-        else:
-            folder.replace(target)
-
-
-def _replaceable(folder: Path, kind: str) -> bool:
-    try:
-        return json.loads((folder / "config.json").read_bytes())["warpedit"]["format"] == kind
-    except (OSError, ValueError, KeyError, TypeError):
-        return all(entry.name.startswith(".") for entry in folder.iterdir())
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    exporter = logging.getLogger("torch.onnx")
-    level = exporter.level
-    exporter.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        exporter.setLevel(level)
+def _too_large(size: int) -> WarpeditError:
+    return WarpeditError(
+        f"This model's weights take {size / 2**30:.2f} GiB, and one .onnx file may hold "
+        f"{MAX_ONNX_FILE_BYTES / 2**30:g} GiB. Export to a folder with --format onnx, which puts them in a second file."
+    )

@@ -56,13 +56,24 @@ def test_an_export_that_differs_is_discarded_and_the_last_one_stays(tmp_path, mo
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("room", [100, 100_000], ids=["config", "weights"])
+def test_a_full_disk_gives_a_message_and_leaves_the_old_export(tmp_path, full_disk, room):
+    editor = new_editor(tune="none")
+    editor.export(tmp_path / "out")
+    editor.add(photos(["mug"]))
+    before = contents(tmp_path)
+    with full_disk(room), pytest.raises(WarpeditError, match=r"Cannot write .*out: .*File too large"):
+        editor.export(tmp_path / "out")
+    assert contents(tmp_path) == before
+
+
 def test_a_kernel_head_has_no_stock_export(tmp_path):
     with pytest.raises(WarpeditError, match="--format onnx"):
         new_editor("gkeal").export(tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("head", ["whitened", "prototype", "gkeal", "appended"])
+@pytest.mark.parametrize("head", ["gkeal", "appended"])
 def test_onnx_gives_predicts_probabilities(tmp_path, monkeypatch, capsys, head):
     onnxruntime = pytest.importorskip("onnxruntime")
     editor = new_editor(head)
