@@ -7,6 +7,8 @@ from warpedit.errors import CheckFailed, WarpeditError
 
 if TYPE_CHECKING:
     from warpedit.editor import Editor
+    from warpedit.rotation.sampling import sample_inputs
+    from warpedit.rotation.saving import load_rotation, save_rotation
     from warpedit.rotation.transform import fold_model, protect, rotate_model, rotation_summary
     from warpedit.sessions.trainer import SessionTrainer
 
@@ -18,9 +20,12 @@ __all__ = [
     "SessionTrainer",
     "WarpeditError",
     "fold_model",
+    "load_rotation",
     "protect",
     "rotate_model",
     "rotation_summary",
+    "sample_inputs",
+    "save_rotation",
 ]
 
 # Imported on first use, so that `import warpedit` loads no model library.
@@ -28,9 +33,12 @@ _HOMES = {
     "Editor": "warpedit.editor",
     "SessionTrainer": "warpedit.sessions.trainer",
     "fold_model": "warpedit.rotation.transform",
+    "load_rotation": "warpedit.rotation.saving",
     "protect": "warpedit.rotation.transform",
     "rotate_model": "warpedit.rotation.transform",
     "rotation_summary": "warpedit.rotation.transform",
+    "sample_inputs": "warpedit.rotation.sampling",
+    "save_rotation": "warpedit.rotation.saving",
 }
 
 

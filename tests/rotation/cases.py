@@ -6,13 +6,21 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from timm.layers import Conv2dSame
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tests.builders import tiny_timm
+from warpedit import protect, rotate_model
+from warpedit.rotation.coordinates import rotated_layers
 
 CLASSES = 4
+IMAGES = [(torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(4))]
+TEXTS = [
+    {"input_ids": ids, "labels": ids}
+    for ids in torch.randint(30, (2, 6, 8), generator=torch.Generator().manual_seed(0))
+]
 
 
 class Reader(nn.Module):
@@ -91,3 +99,26 @@ def train(model, batches, optimizer):
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
+
+
+def protected(model, old, layers="auto", **options):
+    protect(rotate_model(model, layers, old, **options), old)
+    return model
+
+
+def tuned(case, **options):
+    model = protected(case.model(), case.batches(), case.layers, **options)
+    train(model, case.batches(1), torch.optim.AdamW(model.parameters(), 0.01))
+    return model
+
+
+def masks(model):
+    return {layer.name: change.space.mask for layer, change in rotated_layers(model)}
+
+
+def language_model(kind, vocabulary=30):
+    """Two blocks, wide enough that a compact basis is not the full one."""
+    torch.manual_seed(0)
+    shared = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 64}
+    shared |= {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shared)).eval()

@@ -11,11 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.builders import tiny_timm
-from tests.rotation.cases import train
+from tests.rotation.cases import IMAGES, train
 from warpedit import WarpeditError, fold_model, protect, rotate_model, rotation_summary
 from warpedit.rotation.coordinates import rotated_layers
 
-IMAGES = [(torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(4))]
 VECTORS = [torch.randn(8, 6, generator=torch.Generator().manual_seed(0))]
 
 
@@ -74,7 +73,7 @@ def test_auto_skips_and_lists_them():
 
 
 def test_auto_takes_a_resnets_last_stage():
-    chosen = names(rotate_model(tiny_timm("resnet18"), "auto", IMAGES))
+    chosen = names(rotate_model(tiny_timm("resnet18"), "auto", IMAGES, rank=4))
     assert len(chosen) == 5
     assert all(name.startswith("layer4.") for name in chosen)
 
@@ -141,6 +140,13 @@ def test_a_fraction_past_the_compact_basis_is_capped_with_a_warning(caplog):
     model = rotate_model(nn.Sequential(nn.Linear(6, 10)), "0", VECTORS, rank=3)
     assert protect(model, VECTORS, 0.9).frozen_share == 0.5
     assert "higher rank" in caplog.text
+
+
+def test_the_summary_also_counts_against_what_can_be_frozen():
+    summary = protect(rotate_model(nn.Sequential(nn.Linear(6, 10)), "0", VECTORS, rank=3), VECTORS, 0.4)
+    for part in (summary, summary.layers[0]):
+        assert (part.frozen_share, part.frozen_of_freezable) == (24 / 60, 24 / 30)
+    assert str(summary).split()[-2:] == ["40.0%", "80.0%"]
 
 
 def test_batches_are_not_kept():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -29,7 +30,7 @@ class Batch:
             return loss_fn(self.run(model), self.labels)
         if self.labels is not None and "labels" in inspect.signature(model.forward).parameters:
             # A transformers model knows how its labels line up; a language model shifts them by one.
-            outputs = model(*self.args, **self.kwargs, labels=self.labels)
+            outputs = model(*self.args, **self.kwargs, labels=self._targets)
             if getattr(outputs, "loss", None) is not None:
                 return outputs.loss
         else:
@@ -43,6 +44,13 @@ class Batch:
             return rows[:, mask.flatten().bool()]
         return rows
 
+    @property
+    def _targets(self) -> Any:
+        """The labels as torch's losses take them: class numbers of any integer type become int64."""
+        labels = self.labels
+        whole = isinstance(labels, Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool
+        return labels.long() if whole else labels
+
     def _cross_entropy(self, outputs: Any) -> Tensor:
         logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
         logits = logits[0] if isinstance(logits, tuple) else logits
@@ -52,10 +60,10 @@ class Batch:
                 "score it. Pass loss_fn=lambda outputs, labels: ..."
             )
         if logits.ndim != 3:  # classes come second, as torch expects
-            return F.cross_entropy(logits.float(), logits.argmax(1) if self.labels is None else self.labels)
+            return F.cross_entropy(logits.float(), logits.argmax(1) if self.labels is None else self._targets)
         logits = logits.flatten(0, 1).float()  # (batch, tokens, classes)
         if self.labels is not None:
-            return F.cross_entropy(logits, self.labels.flatten())
+            return F.cross_entropy(logits, self._targets.flatten())
         logits = self.without_padding(logits[None])[0]
         return F.cross_entropy(logits, logits.argmax(1))
 
@@ -64,8 +72,13 @@ def read_batches(loader: Iterable[Any], like: Tensor, task: str) -> Iterator[Bat
     """The loader's items on the device of `like`, with floating inputs in its dtype."""
     for item in track(loader, task):
         labels = None
-        if isinstance(item, (tuple, list)) and len(item) in (1, 2):
-            item, labels = item[0], item[1] if len(item) == 2 else None
+        if isinstance(item, (tuple, list)) and item:
+            if len(item) > 2 and _is_attention_mask(item[1], item[0]):
+                raise WarpeditError(
+                    f"The loader gave {len(item)} values, and the second looks like an attention mask, not labels. "
+                    "Yield dicts for model(**batch), with keys such as input_ids, attention_mask and labels."
+                )
+            item, labels = item[0], item[1] if len(item) > 1 else None
         if isinstance(labels, Tensor):
             labels = labels.to(like.device)
         if isinstance(item, Tensor):
@@ -75,9 +88,15 @@ def read_batches(loader: Iterable[Any], like: Tensor, task: str) -> Iterator[Bat
             yield Batch((), kwargs, kwargs.pop("labels", kwargs.pop("label", labels)))
         else:
             raise WarpeditError(
-                f"The loader gave a {type(item).__name__}. It must yield tensors, (inputs, labels) pairs "
+                f"The loader gave a {type(item).__name__}. It must yield tensors, (inputs, labels, ...) tuples "
                 "or dicts for model(**batch)."
             )
+
+
+def _is_attention_mask(mask: Any, tokens: Any) -> bool:
+    if not isinstance(mask, Tensor) or not isinstance(tokens, Tensor) or tokens.is_floating_point():
+        return False
+    return mask.shape == tokens.shape and bool(((mask == 0) | (mask == 1)).all())
 
 
 def _moved(value: Any, like: Tensor) -> Any:

@@ -5,16 +5,18 @@ padding that some layers add by hand. The functional call has neither problem.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from warpedit.errors import WarpeditError
 from warpedit.rotation.views import Layer, output_rows, patch_rows
 from warpedit.runtime import evaluating
 
@@ -74,13 +76,21 @@ class Capture(TorchFunctionMode):
                     return torch.overrides.redispatch_function(func, types, args, kwargs)
             finally:
                 self.attention_batch = None
-        output = func(*args, **kwargs)
+        # Gradient checkpointing would run its block again in the backward pass, unwatched and so with another
+        # graph. The innermost hooks win, and these keep what the operation saves.
+        with saved_tensors_hooks(Tensor.detach, lambda saved: saved) if self.gradients else nullcontext():
+            output = func(*args, **kwargs)
         arguments = dict(zip(_ARGUMENTS.get(func, ()), args, strict=False)) | kwargs
         layer = self.layers.get(id(arguments.get("weight"))) if func in _ARGUMENTS else None
         if layer is None:
             if isinstance(output, Tensor):
                 self.transformed.update(self.layers[id(a)].name for a in args if id(a) in self.layers)
             return output
+        if self.gradients and not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+            raise WarpeditError(
+                f"{layer.name} runs inside a reentrant checkpoint, which hides its gradients. Checkpoint with "
+                "use_reentrant=False, or turn checkpointing on after this call."
+            )
         if self.gradients and not output.requires_grad:
             output.requires_grad_()
         self.on_call(Call(layer, arguments, output, self.attention_batch))
@@ -98,6 +108,10 @@ def watching(
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for context in (evaluating(model), torch.set_grad_enabled(gradients), parametrize.cached()):
             stack.enter_context(context)
+        for module in model.modules():  # timm's switch. That of transformers does nothing in eval mode.
+            if vars(module).get("grad_checkpointing") is True:
+                stack.callback(setattr, module, "grad_checkpointing", True)
+                vars(module)["grad_checkpointing"] = False
         yield stack.enter_context(Capture(layers, on_call, gradients))
 
 

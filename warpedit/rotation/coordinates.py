@@ -1,11 +1,15 @@
 """The parametrization that holds frozen coordinates still under any optimizer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from warpedit.rotation.read_only import read_only
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import Layer
+from warpedit.rotation.wrappers import refuse_sharded
 from warpedit.runtime import full_precision
 
 
@@ -32,13 +36,14 @@ class RotatedChange(nn.Module):
         self.register_buffer("kept", torch.zeros_like(space.mask, dtype=dtype))
 
     def forward(self, original: Tensor) -> Tensor:
+        refuse_sharded(self)
         space = self.space
         with full_precision(original.device):
             if self.full:
                 change = space.matrix(torch.where(space.mask, self.kept, self.delta))
             else:
-                change = self.delta - space.matrix(space.mask * (space.coordinates(self.delta) - self.kept))
-            return (original + space.view.weight(change)).to(original.dtype)
+                change = space.free_matrix(self.delta, self.kept)
+            return read_only((original + space.view.weight(change)).to(original.dtype))
 
     @torch.no_grad()
     def freeze(self, mask: Tensor) -> None:
@@ -52,6 +57,29 @@ class RotatedChange(nn.Module):
 def attach(layer: Layer, space: Subspace) -> None:
     change = RotatedChange(space, layer.weight, list(layer.module._parameters))
     parametrize.register_parametrization(layer.module, layer.attribute, change, unsafe=True)
+    layer.module.register_state_dict_post_hook(_add_stock_key)
+    layer.module.register_load_state_dict_pre_hook(_read_stock_key)
+
+
+@torch.no_grad()
+def _add_stock_key(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """With the folded weight under its stock key, a checkpoint also loads as the plain model that was trained."""
+    for attribute in module.parametrizations:
+        state[prefix + attribute] = getattr(module, attribute).detach()
+
+
+def _read_stock_key(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A rotated checkpoint is read from its own keys. A plain one gives a new W₀, under the present masks."""
+    for attribute, chain in module.parametrizations.items():
+        weight, own = state.pop(prefix + attribute, None), f"{prefix}parametrizations.{attribute}."
+        if weight is not None and f"{own}original" not in state:
+            change = chain[0]
+            state.update(chain.state_dict(prefix=own))
+            state[f"{own}original"] = weight
+            state[f"{own}0.delta"], state[f"{own}0.kept"] = (
+                torch.zeros_like(change.delta),
+                torch.zeros_like(change.kept),
+            )
 
 
 def rotated_layers(model: nn.Module) -> list[tuple[Layer, RotatedChange]]:
@@ -75,5 +103,13 @@ def detach(layer: Layer, change: RotatedChange) -> None:
     original.copy_(layer.weight)
     module.__class__ = parametrize.type_before_parametrizations(module)
     del module.parametrizations
+    remove_hook(module._state_dict_hooks, _add_stock_key)
+    remove_hook(module._load_state_dict_pre_hooks, _read_stock_key)
     parameters = module._parameters | {layer.attribute: original}
     module._parameters = {name: parameters[name] for name in change.parameter_order} | parameters
+
+
+def remove_hook(hooks: dict[int, Any], function: Any) -> None:
+    """Found by identity, since a handle would not follow the module into a deep copy."""
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
+        del hooks[key]

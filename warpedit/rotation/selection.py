@@ -28,17 +28,18 @@ class Selection:
     skipped: dict[str, str]  # name → reason, under "auto" only
 
 
-def select_layers(model: nn.Module, patterns: str | Sequence[str], example: Batch) -> Selection:
+def select_layers(model: nn.Module, patterns: str | Sequence[str], example: Batch, prefix: str = "") -> Selection:
     """The layers that `patterns` name, checked on one forward pass of `example`.
 
-    A named layer that this batch does not reach is kept, since a later batch may reach it.
+    A named layer that this batch does not reach is kept, since a later batch may reach it. Patterns may
+    be written with or without `prefix`, the path of `model` in a wrapper.
     """
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     auto = patterns == ["auto"]
     modules = {n: m for n, m in model.named_modules() if weight_attribute(m) or _is_quantised(m)}
     if not auto:
-        modules = {name: modules[name] for name in _matching(model, patterns, list(modules))}
-    refused = _refused_by_inspection(model, modules)
+        modules = {name: modules[name] for name in _matching(model, patterns, list(modules), prefix)}
+    refused = refused_by_inspection(model, modules)
     layers = {name: as_layer(name, module) for name, module in modules.items() if name not in refused}
 
     order: dict[str, None] = {}
@@ -68,13 +69,14 @@ def _reasons(reasons: dict[str, str]) -> str:
     return listing(f"{name}: {reason}" for name, reason in reasons.items())
 
 
-def _matching(model: nn.Module, patterns: list[str], supported: list[str]) -> list[str]:
+def _matching(model: nn.Module, patterns: list[str], supported: list[str], prefix: str) -> list[str]:
     if not patterns:
         raise WarpeditError("layers is empty. Give module names, globs or 'auto'.")
     everything = dict(model.named_modules())
     chosen: set[str] = set()
     for pattern in patterns:
-        roots = [name for name in everything if name == pattern or fnmatchcase(name, pattern)]
+        roots = [name for name in everything if _matches(name, pattern)]
+        roots = roots or [name for name in everything if _matches(f"{prefix}{name}".rstrip("."), pattern)]
         if not roots:
             raise WarpeditError(f"No module matches {pattern!r}.{suggest(pattern, everything)}")
         inside = {n for n in supported for root in roots if not root or f"{n}.".startswith(f"{root}.")}
@@ -87,11 +89,15 @@ def _matching(model: nn.Module, patterns: list[str], supported: list[str]) -> li
     return [name for name in supported if name in chosen]
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
 def _is_quantised(module: nn.Module) -> bool:
     return ".quantized" in type(module).__module__ and callable(getattr(module, "weight", None))
 
 
-def _refused_by_inspection(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
+def refused_by_inspection(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
     owners = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owner = model.get_submodule(name.rpartition(".")[0])

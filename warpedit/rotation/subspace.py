@@ -48,18 +48,28 @@ class Subspace(nn.Module):
 
         It may overwrite `change`. This runs at every step, where a copy costs about as much as a product.
         """
-        U, V = self.U, self.V
+        U = self.U
         if U is None:
-            matrix = self.view.matrix(change)
-            return self.view.weight(matrix - self.matrix(self.coordinates(matrix) * self.mask))
+            return self.view.weight(self.free_matrix(self.view.matrix(change)))
         channels_last = change.ndim > 2 and change.stride(1) == 1 and self.rank < self.view.out
         if channels_last:  # reorder the basis, which is the smaller of the two
             U = U.unflatten(1, (change.shape[1], -1)).transpose(1, 2).flatten(1, 2)
             change = change.movedim(1, -1)
         matrix = self.view.matrix(change)
-        frozen = (matrix @ U).mul_(self.mask) if V is None else V @ (V.mT @ (matrix @ U)).mul_(self.mask)
-        matrix.baddbmm_(frozen, U.mT, alpha=-1)
+        matrix.baddbmm_(self._frozen(matrix @ U), U.mT, alpha=-1)
         return matrix.reshape(change.shape).movedim(-1, 1) if channels_last else self.view.weight(matrix)
+
+    def free_matrix(self, change: Tensor, held: Tensor | None = None) -> Tensor:
+        """`free_part` of a (groups, out, d) `change`, out of place. Its frozen coordinates become `held`, or zero."""
+        if self.U is None:
+            return change - self._frozen(change.clone(), held)
+        return change.baddbmm(self._frozen(change @ self.U, held), self.U.mT, alpha=-1)
+
+    def _frozen(self, rotated: Tensor, held: Tensor | None = None) -> Tensor:
+        """V (M ⊙ (Vᵀ G U − held)) from G U, which it may overwrite. Every projection removes this, times Uᵀ."""
+        coordinates = rotated if self.V is None else self.V.mT @ rotated
+        frozen = (coordinates if held is None else coordinates - held).mul_(self.mask)
+        return frozen if self.V is None else self.V @ frozen
 
     @property
     def basis_bytes(self) -> int:

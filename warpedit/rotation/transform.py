@@ -1,7 +1,7 @@
 """The public life cycle: rotate, protect, train in any loop, fold."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,13 +13,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from warpedit.errors import WarpeditError
 from warpedit.rotation.basis import OutputBasis, Rank, fit_subspaces
 from warpedit.rotation.batches import Batch, LossFunction, read_batches
-from warpedit.rotation.coordinates import RotatedChange, attach, detach, rotated_layers
+from warpedit.rotation.coordinates import RotatedChange, attach, detach, remove_hook, rotated_layers
 from warpedit.rotation.importance import gradient_scores
 from warpedit.rotation.masks import check_fraction, top_masks
+from warpedit.rotation.processes import from_first, gathered, summed
 from warpedit.rotation.selection import UNREACHED, refuse, select_layers
+from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.summary import RotationSummary, summarise
 from warpedit.rotation.views import Layer
-from warpedit.runtime import uncompiled
+from warpedit.rotation.wrappers import changing_parameters, unwrapped, wrapper_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -47,37 +49,54 @@ def rotate_model(
     """Rotate `layers` into the eigenbasis of their inputs, in place. Outputs do not change.
 
     Everything else is frozen, BatchNorm statistics included, until `fold_model`. A failed call leaves the
-    model as it was.
+    model as it was. Under torch.distributed every process calls this and `protect`, each with its own shard.
 
     Args:
         layers: Module names or globs, or "auto" for the last blocks. A container selects the layers in it.
-        calib_loader: Tensors, `(inputs, labels)` pairs, or dicts for `model(**batch)`. Read once.
+        calib_loader: Tensors, `(inputs, labels, ...)` tuples, or dicts for `model(**batch)`. Read once.
         rank: "compact" keeps an eighth of the basis, "full" is the paper's; an int is a number of columns
             and a float a share of them. A share never gives fewer than 32.
         output_basis: V is the "identity", or the eigenbasis of the output "gradient".
         loss_fn: The loss for `output_basis="gradient"`, as in `protect`.
     """
-    plain = uncompiled(model)
-    if rotated_layers(plain):
-        raise WarpeditError("This model is already rotated. Call fold_model(model) first.")
+    plain = unwrapped(model)
+    check_plain(plain)
     if output_basis not in get_args(OutputBasis):
         raise WarpeditError(f"output_basis is {output_basis!r}. Use 'identity' or 'gradient'.")
     first, batches = _batches(plain, calib_loader, "Gathering statistics")
-    selection = select_layers(plain, layers, first)
-    spaces = fit_subspaces(plain, selection.layers, batches, rank=rank, output_basis=output_basis, loss_fn=loss_fn)
+    selection = select_layers(plain, layers, first, wrapper_prefix(model))
+    if len(set(gathered(tuple(layer.name for layer in selection.layers)))) > 1:
+        raise WarpeditError("The processes chose different layers. Give each the same list of names.")
+    spaces = fit_subspaces(
+        plain, selection.layers, batches, rank=rank, output_basis=output_basis, loss_fn=loss_fn, reduce=summed
+    )
     refuse({layer.name: UNREACHED for layer in selection.layers if layer.name not in spaces})
     for name, reason in selection.skipped.items():
         logger.warning("Skipped %s: %s", name, reason)
+    for space in spaces.values():  # an eigensolver may give other signs on another machine
+        for basis in (space.U, space.V):
+            if basis is not None:
+                basis.copy_(from_first(basis))
+    with changing_parameters(model):
+        install(plain, selection.layers, spaces, selection.skipped)
+    return model
 
-    setattr(plain, _NOTES, _Notes([p for p in plain.parameters() if p.requires_grad], selection.skipped))
+
+def check_plain(model: nn.Module) -> None:
+    if rotated_layers(model):
+        raise WarpeditError("This model is already rotated. Call fold_model(model) first.")
+
+
+def install(plain: nn.Module, layers: Sequence[Layer], spaces: Mapping[str, Subspace], skipped: dict[str, str]) -> None:
+    """Give each of `layers` a trainable change in its space, and freeze the rest of the model."""
+    setattr(plain, _NOTES, _Notes([p for p in plain.parameters() if p.requires_grad], skipped))
     plain.requires_grad_(False)
     plain.zero_grad()  # an optimizer steps any parameter that still has a gradient, frozen or not
-    for layer in selection.layers:
+    for layer in layers:
         attach(layer, spaces[layer.name])
     for module in plain.modules():
         if isinstance(module, _NormBase) and module.track_running_stats:
             module.register_forward_pre_hook(_hold_statistics)
-    return model
 
 
 def protect(
@@ -89,12 +108,12 @@ def protect(
     cross-entropy, on the model's own predictions when there are no labels.
     """
     check_fraction(fraction)
-    plain = uncompiled(model)
+    plain = unwrapped(model)
     rotated = _rotated(plain)
     spaces = {layer.name: change.space for layer, change in rotated}
     _, batches = _batches(plain, loader, "Scoring")
     probes = ((partial(batch.loss, plain, loss_fn), 1) for batch in batches)
-    scores = gradient_scores(plain, [layer for layer, _ in rotated], spaces, probes)
+    scores = gradient_scores(plain, [layer for layer, _ in rotated], spaces, probes, summed)
     if not any(score.any() for score in scores.values()):
         raise WarpeditError("The loss has no gradient in any rotated layer, so nothing can be ranked.")
     masks = top_masks(scores, spaces, fraction)
@@ -105,23 +124,23 @@ def protect(
 
 def fold_model(model: Model) -> Model:
     """Fold W = V W̃ Uᵀ back in place: plain layers, the original state-dict keys, and nothing frozen anew."""
-    plain = uncompiled(model)
-    for layer, change in _rotated(plain):
-        detach(layer, change)
-    for module in plain.modules():
-        for key, hook in list(module._forward_pre_hooks.items()):
-            if hook is _hold_statistics:
-                del module._forward_pre_hooks[key]
+    plain = unwrapped(model)
+    with changing_parameters(model):
+        for layer, change in _rotated(plain):
+            detach(layer, change)
+        for module in plain.modules():
+            if _hold_statistics in module._forward_pre_hooks.values():
+                remove_hook(module._forward_pre_hooks, _hold_statistics)
                 module.training = plain.training
-        if notes := vars(module).pop(_NOTES, None):
-            for parameter in notes.trainable:
-                parameter.requires_grad_(True)
+            if notes := vars(module).pop(_NOTES, None):
+                for parameter in notes.trainable:
+                    parameter.requires_grad_(True)
     return model
 
 
 def rotation_summary(model: nn.Module) -> RotationSummary:
     """The size, rank and frozen share of each rotated layer. Print it for a table."""
-    plain = uncompiled(model)
+    plain = unwrapped(model)
     notes = vars(plain).get(_NOTES)
     spaces = {layer.name: change.space for layer, change in _rotated(plain)}
     return summarise(spaces, notes.skipped if notes else {})
@@ -145,6 +164,8 @@ def _batches(model: nn.Module, loader: Iterable[Any], task: str) -> tuple[Batch,
         raise WarpeditError("The model has no floating-point parameters; quantised layers cannot be rotated.")
     batches = read_batches(loader, like, task)
     first = next(batches, None)
-    if first is None:
-        raise WarpeditError("The loader is empty. It must yield at least one batch.")
+    empty = gathered(first is None)  # all stop together, or the others would wait for the one that did
+    if first is None or any(empty):
+        whose = f" of process {empty.index(True)}" if len(empty) > 1 else ""
+        raise WarpeditError(f"The loader{whose} is empty. It must yield at least one batch.")
     return first, chain([first], batches)

@@ -1,0 +1,61 @@
+"""The user's model inside the wrappers that training code puts around it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from warpedit.errors import WarpeditError
+from warpedit.runtime import uncompiled
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside any compile and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        raise WarpeditError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    for module in model.modules():
+        refuse_sharded(module)
+    return _shells(model)[-1]
+
+
+def wrapper_prefix(model: nn.Module) -> str:
+    """What the wrappers put before the names of the layers, such as "module."."""
+    plain = unwrapped(model)
+    name = next(name for name, module in uncompiled(model).named_modules() if module is plain)
+    return f"{name}." if name else ""
+
+
+def refuse_sharded(module: nn.Module) -> None:
+    if getattr(module, "_is_fsdp_managed_module", False):  # both versions of FSDP set this on all that they wrap
+        raise WarpeditError(
+            "This model is sharded by FSDP, which the transform does not support: it projects whole weights. "
+            "Train with DistributedDataParallel, or call fold_model before sharding."
+        )
+
+
+@contextmanager
+def changing_parameters(model: nn.Module) -> Iterator[None]:
+    """Afterwards, a DistributedDataParallel wrapper averages the gradients of what is trainable then.
+
+    It lists the parameters once, when it is made, so the processes would otherwise drift apart.
+    """
+    wrappers: list[Any] = [shell for shell in _shells(model) if isinstance(shell, DistributedDataParallel)]
+    try:
+        states = [wrapper.__getstate__() for wrapper in wrappers]
+    except RuntimeError as error:
+        raise WarpeditError(
+            "This DistributedDataParallel wrapper has a process group of its own, so it cannot be renewed. "
+            "Pass the model inside it, and wrap that again afterwards."
+        ) from error
+    yield
+    for wrapper, state in zip(wrappers, states, strict=True):
+        wrapper.__setstate__(state | {"_comm_hooks": [], "_has_rebuilt_buckets": False})
+        for hook, hook_state in state["_comm_hooks"]:
+            wrapper.register_comm_hook(hook_state, hook)
+
+
+def _shells(model: nn.Module) -> list[nn.Module]:
+    inner = model.module if isinstance(model, (DataParallel, DistributedDataParallel)) else uncompiled(model)
+    return [model] if inner is model else [model, *_shells(inner)]
