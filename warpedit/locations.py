@@ -5,7 +5,7 @@ from pathlib import Path
 
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(
-    r"\.(parquet|csv|tsv|jsonl|zip|pth|jpe?g|png|heic|webp|avif|toml|safetensors)$", re.IGNORECASE
+    r"\.(parquet|csv|tsv|jsonl|zip|pth|ckpt|jpe?g|png|heic|webp|avif|toml|safetensors)$", re.IGNORECASE
 )
 
 

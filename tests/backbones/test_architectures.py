@@ -145,7 +145,7 @@ def test_a_headless_checkpoint_needs_base_classes():
         (lambda: tiny_timm("test_vit", num_heads=4), "model_args"),
         (lambda: tiny_timm("test_convnext", in_chans=1), "Cannot use the model"),
         (lambda: rotate_model(tiny_timm(), "auto", [torch.randn(2, 3, 32, 32)]), "fold_model"),
-        (lambda: transformers.DistilBertModel(transformers.DistilBertConfig(dim=12, n_layers=1)), "Cannot use"),
+        (lambda: transformers.DistilBertModel(transformers.DistilBertConfig(dim=12, n_layers=1)), "its tokenizer"),
         (lambda: "./modle", "No such folder"),
         (lambda: "resnet188", "Did you mean 'resnet18'"),
     ],

@@ -9,14 +9,17 @@ import torch
 from timm.data import create_transform
 
 from tests.backbones.test_architectures import build
+from tests.backbones.text_builders import tiny_sentence_model
 from tests.builders import photo, tiny_timm
 from warpedit import WarpeditError
 from warpedit.backbones.guards import check_size
 from warpedit.backbones.loading import load_backbone, unpack
 
 
-@pytest.fixture(scope="module", params=["deit_tiny_distilled_patch16_224", "ViTForImageClassification"])
-def backbone(request):
+@pytest.fixture(scope="module", params=["deit_tiny_distilled_patch16_224", "ViTForImageClassification", "text"])
+def backbone(request, tmp_path_factory):
+    if request.param == "text":
+        return load_backbone(tiny_sentence_model(tmp_path_factory.mktemp("text"), dense=True))
     model, options = build(request.param)
     return load_backbone(model, **options)
 

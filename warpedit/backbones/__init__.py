@@ -1,1 +1,1 @@
-"""timm, transformers and the papers' small ResNets behind one protocol."""
+"""Models of several libraries, for photos and for text, behind one protocol."""

@@ -1,5 +1,6 @@
 """What the editor needs from a model, whichever library built it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +12,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from warpedit.backbones.taps import listening, tap
+from warpedit.errors import WarpeditError
 
 
 class Backbone(nn.Module, ABC):
-    """Maps pixels to the input of the model's final linear layer.
+    """Maps a batch of photos or sentences to the input of the model's final linear layer.
 
     A model with several such layers, like distilled DeiT, averages their logits. Its features are their
     inputs side by side, which makes the whole head one linear map again.
@@ -22,42 +24,73 @@ class Backbone(nn.Module, ABC):
 
     library: ClassVar[str]
     kind: ClassVar[str] = "image"  # of its inputs: "image" or "text"
+    unfit_head: str | None = None  # what the model's own head is for, if not for choosing one class
 
     def __init__(self, model: nn.Module, classifiers: list[str], labels: list[str] | None) -> None:
         super().__init__()
         self.model: Any = model
         self.classifiers = classifiers
         self.labels = labels  # None if the checkpoint has no trained head
-        for layer in self._classifier_layers():
-            tap(layer)
+        for name in classifiers:
+            tap(model.get_submodule(name))
         self.eval().requires_grad_(False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """A batch to (batch, width). It changes no module, so any number of threads may run it at once."""
         with listening() as seen:
             self.logits(inputs)
-        return torch.cat([seen[layer].flatten(1) for layer in self._classifier_layers()], dim=1)
+        return torch.cat([self._pooled(seen[layer], inputs) for layer in self.classifier_layers()], dim=1)
 
-    def logits(self, pixels: Tensor) -> Tensor:
+    def _pooled(self, seen: Tensor, inputs: Tensor) -> Tensor:
+        """A last layer's input as (batch, width)."""
+        return seen.flatten(1)
+
+    def logits(self, inputs: Tensor) -> Tensor:
         """What the model itself answers."""
-        outputs = self.model(pixels)
+        outputs = self.model(inputs)
         return getattr(outputs, "logits", outputs)
 
     def stock_head(self) -> tuple[Tensor, Tensor]:
         """The model's own head over the features: weight (classes, width) and bias (classes,)."""
-        layers = self._classifier_layers()
+        if self.unfit_head:
+            raise WarpeditError(
+                f"This checkpoint is {self.unfit_head}, and warpedit gives each input one class, so its own classes "
+                "cannot be kept. Give --base DATA to build a new head on its features."
+            )
+        layers = self.classifier_layers()
         weight = torch.cat([layer.weight.detach().flatten(1) for layer in layers], dim=1) / len(layers)
-        return weight, torch.stack([layer.bias.detach() for layer in layers]).mean(0)
+        biases = [weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach() for layer in layers]
+        return weight, torch.stack(biases).mean(0)
 
     def head_parameters(self, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
         """The state-dict entries that make the model compute `features @ weight.T + bias`."""
-        layers = self._classifier_layers()
+        layers = self.classifier_layers()
+        if any(layer.bias is None for layer in layers) and bias.any():
+            weight = weight + torch.outer(bias, self._constant_direction())
         parts = (weight * len(layers)).split([layer.weight.shape[1] for layer in layers], dim=1)
         entries = {}
         for name, layer, part in zip(self.classifiers, layers, parts, strict=True):
             entries[f"{name}.weight"] = part.reshape(len(part), *layer.weight.shape[1:]).contiguous()
-            entries[f"{name}.bias"] = bias.clone()
+            if layer.bias is not None:
+                entries[f"{name}.bias"] = bias.clone()
         return entries
+
+    @torch.no_grad()
+    def _constant_direction(self) -> Tensor:
+        """A vector whose product with any features is 1, through which a layer without a bias can have one.
+
+        Features from a LayerNorm have one: they are γ·n + β, where n sums to zero.
+        """
+        features = self(self.probe(3).to(next(self.parameters()).device)).cpu()
+        norms = [module for module in self.modules() if isinstance(module, nn.LayerNorm) and module.bias is not None]
+        for norm in norms[-1:]:
+            direction = (1 / norm.weight / (norm.bias / norm.weight).sum()).cpu()
+            if direction.shape == features.shape[1:] and (features @ direction - 1).abs().max() < 1e-3:
+                return direction
+        raise WarpeditError(
+            f"The last layer of {type(self.model).__name__} has no bias, and the added classes need one. "
+            "Export with --format onnx."
+        )
 
     def plain_state(self) -> dict[str, Tensor]:
         """The weights as safetensors accepts them."""
@@ -71,8 +104,32 @@ class Backbone(nn.Module, ABC):
         """A fixed batch of blotchy pictures, for checks that need pixels but no photos."""
         return torch.stack([self.prepare(picture) for picture in probe_pictures(count)])
 
-    def _classifier_layers(self) -> list[Any]:
+    def classifier_layers(self) -> list[Any]:
         return [self.model.get_submodule(name) for name in self.classifiers]
+
+    @property
+    def stock_library(self) -> str:
+        """The library that loads what `write_stock` writes."""
+        return self.library
+
+    @property
+    def task(self) -> str:
+        """The Hub's name for what the model does."""
+        return f"{self.kind}-classification"
+
+    def usage(self, source: str, revision: str | None = None) -> str:
+        """Python that loads the stock export at `source`, a folder or a Hub id, and classifies one input."""
+        example = '"photo.jpg"' if self.kind == "image" else '"A sentence.", truncation=True'
+        return (
+            "from transformers import pipeline\n\n"
+            f'classify = pipeline("{self.task}", {source_arguments(source, revision)})\n'
+            f"print(classify({example}))"
+        )
+
+    def preprocessing_in_words(self) -> str:
+        settings = self.preprocessing()
+        crop = "none" if settings["crop_mode"] == "squash" else f"{settings['crop_pct']:.3g}"
+        return in_words(self.image_size, crop, settings["interpolation"], settings["mean"], settings["std"])
 
     @property
     @abstractmethod
@@ -80,8 +137,8 @@ class Backbone(nn.Module, ABC):
         """The longer side of the model's input, in pixels."""
 
     @abstractmethod
-    def prepare(self, image: Image.Image) -> Tensor:
-        """The library's own preprocessing: an RGB image to (3, height, width)."""
+    def prepare(self, item: Any, /) -> Tensor:
+        """The library's own preprocessing: an RGB image to (3, height, width), or a string to token ids."""
 
     @abstractmethod
     def preprocessing(self) -> dict[str, Any]:
@@ -94,6 +151,20 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def write_stock(self, folder: Path, weight: Tensor, bias: Tensor, names: list[str], notes: dict[str, Any]) -> None:
         """Write the model with this head, as its library saves one. `notes` go under the key "warpedit"."""
+
+
+def source_arguments(source: str, revision: str | None) -> str:
+    """`source` and `revision` as the arguments of a call in Python."""
+    return json.dumps(source) + (f", revision={json.dumps(revision)}" if revision else "")
+
+
+def in_words(side: int, crop: str, interpolation: str, mean: Any, std: Any) -> str:
+    means, stds = (",".join(f"{value:.4g}" for value in np.ravel(values)) for values in (mean, std))
+    return f"{side} px, crop {crop}, {interpolation}, mean {means}, std {stds}"
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def probe_pictures(count: int) -> list[Image.Image]:

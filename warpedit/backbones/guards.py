@@ -24,10 +24,13 @@ def check_numbers(settings: Any, most: float = _LARGEST_SETTING) -> None:
 
 def check_size(build: Callable[[], nn.Module], weights: Mapping[str, Tensor]) -> None:
     """Build the model without memory, and refuse it if it outgrows the weights that came with it."""
-    # Libraries split and fuse tensors on loading, and rebuild index buffers, hence the slack.
     with torch.device("meta"), _AtMost(10 * len(weights) + 1000):
         model = build()
-    floats = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    check_floats(sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())), weights)
+
+
+def check_floats(floats: int, weights: Mapping[str, Tensor]) -> None:
+    # Libraries split and fuse tensors on loading, and rebuild index buffers, hence the slack.
     if floats > 4 * sum(tensor.numel() for tensor in weights.values()) + 10**8:
         raise WarpeditError(_TOO_LARGE)
 

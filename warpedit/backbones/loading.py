@@ -1,9 +1,9 @@
 """From a name, a folder or a live module to a backbone that is known to work."""
 
 import copy
-import json
+import logging
 import os
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,34 +11,65 @@ from torch import nn
 
 from warpedit.backbones import registry
 from warpedit.backbones.backbone import Backbone
+from warpedit.backbones.checkpoints import Checkpoint, read_checkpoint
+from warpedit.backbones.fitting import Mismatch
+from warpedit.backbones.labels import by_index, numbered
+from warpedit.backbones.live import NO_REBUILD, close, unwrapped
+from warpedit.backbones.options import Options
+from warpedit.backbones.pixels import Overrides
+from warpedit.backbones.sources import Source, hub_id, licence, locate
+from warpedit.backbones.text import TEXT_HEADS, VISION_KEYS, reads_text
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_IMAGE_SIZE
-from warpedit.locations import is_hub_id
-from warpedit.runtime import uncompiled
 
-_NO_REBUILD = (
-    "It cannot be rebuilt from its architecture's name, so no export of it would load. For a timm model "
-    "made with extra arguments, pass them as model_args={...}"
-)
+__all__ = ["hub_id", "licence", "load_backbone", "read_stock", "unpack"]
+
+logger = logging.getLogger(__name__)
+
+_NOT_ONE_CLASS = {"multi_label_classification": "multi-label", "regression": "for regression"}
 
 
 def load_backbone(
-    model: Any, *, image_size: int | None = None, processor: Any = None, model_args: dict[str, Any] | None = None
+    model: Any,
+    *,
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    labels: Sequence[str] | None = None,
+    image_size: int | None = None,
+    processor: Any = None,
+    model_args: dict[str, Any] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
 ) -> Backbone:
     """A private float32 copy of `model`, checked to survive saving, loading and a change of head."""
     if image_size is not None and not 8 <= image_size <= MAX_IMAGE_SIZE:
         raise WarpeditError(f"The image size is {image_size}. It must be from 8 to {MAX_IMAGE_SIZE} pixels.")
-    name = type(model).__name__ if isinstance(model, nn.Module) else model
+    overrides, live = Overrides.parse(preprocessing), isinstance(model, nn.Module)
+    checkpoint = None if weights is None else read_checkpoint(weights)
+    options = Options(checkpoint, image_size, processor, dict(model_args or {}), overrides)
     try:
-        if isinstance(model, nn.Module):
-            backbone = _from_module(uncompiled(model), image_size, processor, model_args or {})
+        if live:
+            module = unwrapped(model)
+            problem = getattr(getattr(module, "config", None), "problem_type", None)
+            backbone = _from_module(module, options)
         else:
-            backbone = read_stock(model, image_size)
-        return _checked(backbone)
+            source = locate(model)
+            backbone, problem = _from_source(source, options), source.config.get("problem_type")
+            if (source.place == "hub" or not checkpoint) and (repo := hub_id(model)):
+                Source(repo, "hub", source.revision).card()
+        _name_classes(backbone, labels, checkpoint)
+        backbone = _checked(backbone)
     except WarpeditError:
         raise
-    except Exception as error:  # two libraries, hundreds of architectures and a network
+    except Exception as error:  # several libraries, hundreds of architectures and a network
+        name = type(model).__name__ if live else model
         raise WarpeditError(f"Cannot use the model {name}: {str(error).strip()[:600]}") from error
+    backbone.unfit_head = _NOT_ONE_CLASS.get(problem or "")
+    if backbone.kind == "image" and (checkpoint or (live and backbone.library == "torchvision")):
+        logger.info(
+            "The weights do not say how photos were prepared. Assuming %s. If training differed, set --image-size, "
+            "--crop, --interpolation, --mean and --std.",
+            backbone.preprocessing_in_words(),
+        )
+    return backbone
 
 
 def unpack(library: str, description: dict[str, Any], weights: bytes) -> Backbone:
@@ -51,77 +82,115 @@ def unpack(library: str, description: dict[str, Any], weights: bytes) -> Backbon
         raise WarpeditError(f"The stored model cannot be built: {str(error).strip()[:600]}") from error
 
 
-def hub_id(model: Any) -> str | None:
-    """The Hub repo that `model` names, if it names one. A local path is never recorded."""
-    name = model.removeprefix("hf-hub:").removeprefix("hf_hub:") if isinstance(model, str) else None
-    if name and "/" not in name and not Path(name).exists():
-        import timm
-
-        return timm.get_pretrained_cfg_value(name, "hf_hub_id") if timm.is_model(name) else None
-    return name if is_hub_id(name) and not Path(name or "").exists() else None
-
-
 def read_stock(source: str | os.PathLike[str], image_size: int | None = None) -> Backbone:
-    """Load a folder, a Hub repo or a timm name, as its own library would."""
-    name = os.fspath(source).removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
-    folder, on_hub = Path(name).expanduser(), os.fspath(source).startswith(("hf-hub:", "hf_hub:"))
-    if folder.is_dir() and not on_hub:
-        if not (folder / "config.json").is_file():
-            raise WarpeditError(f"{name} has no config.json. Give a folder saved by timm or transformers.")
-        config_file, prefix, name = folder / "config.json", "local-dir:", str(folder)
-    elif on_hub or is_hub_id(source):
-        from huggingface_hub import hf_hub_download
+    """Load a folder, a Hub repo or an architecture's name, as its own library would."""
+    return _from_source(locate(source), Options(image_size=image_size))
 
-        config_file, prefix = Path(hf_hub_download(name, "config.json")), "hf-hub:"
-    else:
-        import timm
 
-        if not (isinstance(source, str) and "/" not in name and timm.is_model(name)):
-            near = "" if "/" in name else suggest(name, timm.list_models())
-            raise WarpeditError(f"No such folder: {name}. Nor is it a Hub id (owner/name) or timm name.{near}")
-        return registry.library("timm").from_source(name, {}, image_size)
-    config = json.loads(config_file.read_bytes())
+def _from_source(source: Source, options: Options) -> Backbone:
+    config = source.config
+    if name := source.library or config.get("library"):
+        return registry.library(name).from_source(source, options)
+    if source.place == "library":
+        return _from_architecture(source, options)
     if "architecture" in config:
-        return registry.library("timm").from_source(prefix + name, config, image_size)
-    return registry.library("transformers").from_source(name, image_size)
+        return registry.library("timm").from_source(source, options)
+    if _is_encoder(config, options) or (
+        not {"vocab_size", *VISION_KEYS} & config.keys() and source.file("modules.json")
+    ):
+        return registry.library("sentence-transformers").from_source(source, options)
+    if not config and source.file("adapter_config.json"):
+        from warpedit.backbones.adapters import with_adapter
+
+        return _from_module(unwrapped(with_adapter(source)), options)
+    source.needed("config.json")
+    return registry.library("transformers").from_source(source, options)
 
 
-def _from_module(model: Any, image_size: int | None, processor: Any, model_args: dict[str, Any]) -> Backbone:
-    if any(hasattr(module, "parametrizations") for module in model.modules()):
-        raise WarpeditError("The model has parametrized layers. If it is rotated, call fold_model first.")
+def _from_architecture(source: Source, options: Options) -> Backbone:
+    """A bare name is timm's, unless only torchvision's model of that name fits the checkpoint."""
+    import timm
+    import torchvision
+
+    in_torchvision = source.name in torchvision.models.list_models(torchvision.models)
+    faults = []
+    for name, known in (("timm", timm.is_model(source.name)), ("torchvision", in_torchvision and options.weights)):
+        try:
+            if known:
+                return registry.library(name).from_source(source, options)
+        except Mismatch as fault:
+            faults.append(fault)
+    if faults:
+        raise min(faults, key=lambda fault: fault.count)
+    near = suggest(source.name, [f"torchvision:{source.name}"] if in_torchvision else timm.list_models())
+    raise WarpeditError(f"No such folder: {source.name}. Nor is it a Hub id (owner/name) or timm name.{near}")
+
+
+def _from_module(model: Any, options: Options) -> Backbone:
     if hasattr(model, "timm_model"):  # transformers' wrapper
         labels, model = model.config.id2label, copy.copy(model.timm_model)
         model.pretrained_cfg = model.pretrained_cfg | {"label_names": labels}
-    if hasattr(model, "pretrained_cfg"):
-        return registry.library("timm").from_module(copy.deepcopy(model).cpu(), model_args, image_size)
-    if hasattr(model, "save_pretrained"):
-        return registry.library("transformers").from_module(model, processor, image_size)
-    raise WarpeditError(
-        f"{type(model).__name__} is neither a timm nor a transformers model, so the editor could not save "
-        "or export it. Use SessionTrainer or rotate_model, which take any torch model."
+    name = "timm" if hasattr(model, "pretrained_cfg") else registry.owner(model)
+    if name is None:
+        raise WarpeditError(
+            f"{type(model).__name__} is neither a timm nor a torchvision, transformers or sentence-transformers "
+            "model, so the editor could not save or export it. If it wraps such a model, give that. SessionTrainer "
+            "and rotate_model take any torch model."
+        )
+    if name == "transformers" and _is_encoder(model.config.to_dict() | _architectures(model), options):
+        name = "sentence-transformers"
+    return registry.library(name).from_module(model, options)
+
+
+def _architectures(model: Any) -> dict[str, list[str]]:
+    return {"architectures": [kind.__name__ for kind in type(model).__mro__]}
+
+
+def _is_encoder(config: Mapping[str, Any], options: Options) -> bool:
+    """Whether a transformers model reads text and has no classes."""
+    if not reads_text(config):
+        return False
+    if options.weights:
+        return not any(part in TEXT_HEADS for key in options.weights.tensors for part in key.split("."))
+    return not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
+
+
+def _name_classes(backbone: Backbone, labels: Sequence[str] | None, checkpoint: Checkpoint | None) -> None:
+    count = len(backbone.labels or [])
+    if labels is None:
+        if checkpoint and checkpoint.labels and len(checkpoint.labels) == count:
+            backbone.labels = checkpoint.labels
+        elif checkpoint and backbone.labels == numbered(count):
+            logger.warning("%s does not name its %d classes. Give their names as --labels.", checkpoint.name, count)
+        return
+    names = (
+        None if isinstance(labels, str) else by_index(labels if isinstance(labels, Mapping) else [*map(str, labels)])
     )
+    if not names or not all(name.strip() for name in names):
+        raise WarpeditError("The labels must be a list of names, in the order of the model's outputs, with none blank.")
+    if not count:
+        raise WarpeditError("This model has no trained classes for --labels to name. Give --base DATA in its place.")
+    if len(names) != count:
+        hint = "" if checkpoint else " If they belong to a checkpoint of your own, give it as --weights."
+        raise WarpeditError(f"There are {len(names)} labels, but the model has {count} classes.{hint}")
+    backbone.labels = names
 
 
 @torch.no_grad()
 def _checked(backbone: Backbone) -> Backbone:
-    layers = [backbone.model.get_submodule(name) for name in backbone.classifiers]
-    if not layers or any(layer.bias is None for layer in layers):
-        raise WarpeditError("The model does not end in a linear layer with a bias, so it cannot take new rows.")
-    pixels = backbone.probe()
-    features, (weight, bias) = backbone(pixels), backbone.stock_head()
-    if not _close(features @ weight.T + bias, backbone.logits(pixels)):
+    if not backbone.classifier_layers():
+        raise WarpeditError("The model does not end in a linear layer, so it cannot take new rows.")
+    inputs = backbone.probe()
+    features, (weight, bias) = backbone(inputs), backbone.stock_head()
+    if features.shape[1] != weight.shape[1] or not close(features @ weight.T + bias, backbone.logits(inputs)):
         raise WarpeditError("The model's logits are not finite, or not a linear function of its features.")
     try:
         rebuilt = unpack(backbone.library, *backbone.pack())
     except WarpeditError as error:
-        raise WarpeditError(f"{_NO_REBUILD}. {error}") from error
-    if not _close(rebuilt(pixels), features):
-        raise WarpeditError(f"{_NO_REBUILD}.")
+        raise WarpeditError(f"{NO_REBUILD}. {error}") from error
+    if not close(rebuilt(inputs), features):
+        raise WarpeditError(f"{NO_REBUILD}.")
     return rebuilt
-
-
-def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-3 * b.abs().max())
 
 
 @torch.no_grad()

@@ -1,17 +1,21 @@
 """The libraries that supply models. Each is one file here, `<library>_models.py`, imported when first needed.
 
 Such a file defines a `Backbone` whose `library` is its name, and the three functions of `Library`. It then
-gets the sources `<library>:NAME`, the live modules of the package `<library>`, and the folders and Hub repos
+gets the names `<library>:NAME`, the live modules of the package `<library>`, and the folders and Hub repos
 whose config.json says `"library": "<library>"`.
 """
 
 import pkgutil
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.errors import WarpeditError
+
+if TYPE_CHECKING:
+    from warpedit.backbones.backbone import Backbone
+    from warpedit.backbones.options import Options
+    from warpedit.backbones.sources import Source
 
 _SUFFIX = "_models"
 NAMES = tuple(
@@ -22,13 +26,13 @@ NAMES = tuple(
 
 
 class Library(Protocol):
-    def from_source(self, *arguments: Any) -> Backbone:
+    def from_source(self, source: "Source", options: "Options") -> "Backbone":
         """Load a name, a folder or a Hub repo."""
 
-    def from_module(self, *arguments: Any) -> Backbone:
-        """Copy a live model."""
+    def from_module(self, model: Any, options: "Options") -> "Backbone":
+        """Copy a live model, and leave it as it is."""
 
-    def unpack(self, description: dict[str, Any], weights: bytes) -> Backbone:
+    def unpack(self, description: dict[str, Any], weights: bytes) -> "Backbone":
         """The inverse of `Backbone.pack`. The description may come from a stranger."""
 
 
@@ -36,3 +40,9 @@ def library(name: str) -> Library:
     if name not in NAMES:
         raise WarpeditError(f"This warpedit has no model library {name!r}, only {', '.join(NAMES)}. Upgrade it.")
     return cast(Library, import_module(f"warpedit.backbones.{name.replace('-', '_')}{_SUFFIX}"))
+
+
+def owner(model: object) -> str | None:
+    """The library that defines the class of `model`, or a base of it."""
+    packages = (kind.__module__.partition(".")[0].replace("_", "-") for kind in type(model).__mro__)
+    return next((package for package in packages if package in NAMES), None)

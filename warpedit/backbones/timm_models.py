@@ -1,76 +1,36 @@
 """timm models."""
 
 import inspect
-import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import safetensors.torch
 import timm
-from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
-from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
-from torch import Tensor
+from timm.data import resolve_data_config
+from torch import Tensor, nn
 
 from warpedit.backbones import small_resnets
-from warpedit.backbones.backbone import Backbone, last_linear
+from warpedit.backbones.architectures import NamedBackbone, Spec, default_labels
+from warpedit.backbones.backbone import last_linear
+from warpedit.backbones.checkpoints import Checkpoint, read_checkpoint
+from warpedit.backbones.fitting import Mismatch, fill
 from warpedit.backbones.guards import check_numbers, check_size
-from warpedit.backbones.pixels import Pixels
+from warpedit.backbones.labels import by_index
+from warpedit.backbones.live import NO_REBUILD, check_same, private_copy
+from warpedit.backbones.options import Options
+from warpedit.backbones.pixels import Preprocessing
+from warpedit.backbones.sources import Source
 from warpedit.errors import WarpeditError
-from warpedit.limits import MAX_CLASSES, MAX_IMAGE_SIZE
 
 # These arguments of `create_model` name files, downloads or devices, not architecture.
 _FORBIDDEN_ARGUMENTS = {*inspect.signature(timm.create_model).parameters, "device", "dtype", "num_classes"}
-_Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIZE)]
 
 
-class _Preprocessing(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    input_size: tuple[Literal[3], _Side, _Side]
-    interpolation: str
-    mean: list[float]
-    std: list[float]
-    crop_pct: float = Field(ge=0.25, le=2)
-    crop_mode: str
-
-
-class _Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", protected_namespaces=())
-
-    architecture: str = Field(pattern=r"^\w+$")
-    model_args: dict[str, Any]
-    num_classes: int = Field(ge=1, le=MAX_CLASSES)
-    preprocessing: _Preprocessing
-    labels: list[str] | None
-
-    def build(self, **extra: Any) -> Any:
-        if forbidden := _FORBIDDEN_ARGUMENTS & self.model_args.keys():
-            raise WarpeditError(f"model_args may describe the architecture only, not {sorted(forbidden)}.")
-        return timm.create_model(self.architecture, num_classes=self.num_classes, **self.model_args, **extra)
-
-
-class TimmBackbone(Backbone):
+class TimmBackbone(NamedBackbone):
     library = "timm"
 
-    def __init__(self, model: Any, spec: _Spec) -> None:
-        super().__init__(model.float(), _classifiers(model), spec.labels)
-        self.spec = spec
-        *steps, _to_tensor, _normalize = create_transform(**spec.preprocessing.model_dump()).transforms
-        self.transform = Pixels(steps, spec.preprocessing.mean, spec.preprocessing.std)
-
-    @property
-    def image_size(self) -> int:
-        return max(self.spec.preprocessing.input_size[1:])
-
-    def prepare(self, image: Image.Image) -> Tensor:
-        return self.transform(image)
-
-    def preprocessing(self) -> dict[str, Any]:
-        return self.spec.preprocessing.model_dump(mode="json")
-
-    def pack(self) -> tuple[dict[str, Any], bytes]:
-        return self.spec.model_dump(mode="json"), safetensors.torch.save(self.plain_state())
+    def __init__(self, model: Any, spec: Spec) -> None:
+        super().__init__(model, _classifiers(model), spec)
 
     def write_stock(self, folder: Path, weight: Tensor, bias: Tensor, names: list[str], notes: dict[str, Any]) -> None:
         if self.spec.architecture in small_resnets.NAMES:
@@ -78,72 +38,117 @@ class TimmBackbone(Backbone):
         # With these, timm can load the export under another head or number of channels.
         layout = {key: self.model.pretrained_cfg.get(key) for key in ("classifier", "first_conv", "fixed_input_size")}
         # Not `save_for_hf`: it repeats num_classes under model_args, which transformers cannot load.
-        config = {
-            "architecture": self.spec.architecture,
-            "num_classes": len(names),
-            "label_names": names,
-            "model_args": self.spec.model_args,
-            "pretrained_cfg": self.preprocessing() | layout | {"num_classes": len(names)},
-            "warpedit": notes,
-        }
-        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-        state = self.plain_state() | self.head_parameters(weight, bias)
-        safetensors.torch.save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+        settings = self.preprocessing() | layout | {"num_classes": len(names)}
+        self._write(folder, weight, bias, names, {"pretrained_cfg": settings, "warpedit": notes})
+
+
+def build(spec: Spec, **extra: Any) -> Any:
+    return _create(spec.architecture, spec.model_args, num_classes=spec.num_classes, **extra)
 
 
 def unpack(description: dict[str, Any], weights: bytes) -> TimmBackbone:
-    spec, state = _Spec.model_validate(description), safetensors.torch.load(weights)
+    spec, state = Spec.model_validate(description), safetensors.torch.load(weights)
     check_numbers(spec.model_args, 100_000)
-    check_size(spec.build, state)
-    model = spec.build()
+    check_size(lambda: build(spec), state)
+    model = build(spec)
     model.load_state_dict(state)
     return TimmBackbone(model, spec)
 
 
-def from_source(source: str, config: dict[str, Any], image_size: int | None) -> TimmBackbone:
-    """`source` is what `timm.create_model` takes, and `config` is its config.json, if it has one."""
-    arguments = {k: v for k, v in (config.get("model_args") or {}).items() if k != "num_classes"}
-    return from_module(timm.create_model(source, pretrained=True), arguments, image_size)
+def from_source(source: Source, options: Options) -> TimmBackbone:
+    prefix = {"folder": "local-dir:", "hub": "hf-hub:", "library": ""}[source.place]
+    name = prefix + source.name + (f"@{source.revision}" if source.revision else "")
+    saved = {key: value for key, value in (source.config.get("model_args") or {}).items() if key != "num_classes"}
+    arguments, checkpoint = saved | options.model_args, options.weights
+    if not checkpoint and source.config.get("model_type") == "timm_wrapper":  # transformers prefixes the keys
+        checkpoint = read_checkpoint(source.file("model.safetensors") or source.needed("pytorch_model.bin"))
+    if checkpoint:
+        return _from_checkpoint(name, arguments, checkpoint, options)
+    return _taken_over(_create(name, options.model_args, pretrained=True), arguments, options)
 
 
-def from_module(model: Any, model_args: dict[str, Any], image_size: int | None) -> TimmBackbone:
-    """Takes `model` over. timm does not record constructor arguments, so unusual ones need `model_args`."""
+def from_module(model: Any, options: Options) -> TimmBackbone:
+    """timm does not record every constructor argument, so unusual ones need `model_args`."""
+    model, headless = private_copy(model), False
+    if options.weights:
+        if not _classifiers(model):
+            model.reset_classifier(2)
+        headless = not fill(model, _classifiers(model), options.weights, model.pretrained_cfg["architecture"])
+    return _taken_over(model, options.model_args, options, headless)
+
+
+def _create(name: str, model_args: dict[str, Any], **extra: Any) -> Any:
+    if forbidden := _FORBIDDEN_ARGUMENTS & model_args.keys():
+        raise WarpeditError(f"model_args may describe the architecture only, not {sorted(forbidden)}.")
+    return timm.create_model(name, **model_args, **extra)
+
+
+def _from_checkpoint(name: str, arguments: dict[str, Any], checkpoint: Checkpoint, options: Options) -> TimmBackbone:
+    model = _create(name, arguments, num_classes=2)
+    config, size = model.pretrained_cfg, options.image_size
+    try:
+        count = fill(model, _classifiers(model), checkpoint, f"timm's {config['architecture']}")
+    except Mismatch:
+        if not size or "img_size" in arguments or not config.get("fixed_input_size"):
+            raise
+        return _from_checkpoint(name, arguments | {"img_size": size}, checkpoint, options)  # trained at that size
+    if "img_size" in arguments and size == arguments["img_size"]:
+        model.pretrained_cfg = config | {"input_size": (3, size, size)}
+    return _taken_over(model, arguments, options, headless=not count)
+
+
+def _taken_over(model: Any, model_args: dict[str, Any], options: Options, headless: bool = False) -> TimmBackbone:
+    options.pass_over("A timm model", "processor")
     config, model_args = model.pretrained_cfg, dict(model_args)
     preprocessing = resolve_data_config(pretrained_cfg=config)
     built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
     if built_for and tuple(built_for) != tuple(preprocessing["input_size"][1:]):
         model_args["img_size"], preprocessing["input_size"] = list(built_for), (3, *built_for)
-    headless = not _classifiers(model)
-    if headless:
+    if not _classifiers(model):
+        headless = True
         model.reset_classifier(2)
     count = len(model.get_submodule(_classifiers(model)[0]).weight)
-    spec = _Spec(
+    spec = Spec(
         architecture=config["architecture"],
         model_args=model_args,
         num_classes=count,
-        preprocessing=_Preprocessing(**preprocessing),
+        preprocessing=Preprocessing(**preprocessing),
         labels=None if headless else _labels(config, count),
     )
-    if image_size and (image_size, image_size) != spec.preprocessing.input_size[1:]:
-        spec.preprocessing.input_size = (3, image_size, image_size)
-        if built_for or config.get("fixed_input_size"):
-            # Loading as "pretrained" runs the architecture's own resampling of position tables.
-            spec.model_args["img_size"] = image_size
-            overlay = {"state_dict": model.state_dict(), "num_classes": count, "custom_load": False}
-            model = spec.build(pretrained=True, pretrained_cfg_overlay=overlay)
+    if any(not isinstance(part, (nn.Linear, nn.Conv2d)) or part.bias is None for part in _heads(model)):
+        model = _with_stock_head(model, spec)
+    native, size = spec.preprocessing.input_size, options.image_size
+    spec.preprocessing = spec.preprocessing.changed(size, options.preprocessing)
+    if spec.preprocessing.input_size != native and (built_for or config.get("fixed_input_size")):
+        # Loading as "pretrained" runs the architecture's own resampling of position tables.
+        spec.model_args["img_size"] = size
+        overlay = {"state_dict": model.state_dict(), "num_classes": count, "custom_load": False}
+        model = build(spec, pretrained=True, pretrained_cfg_overlay=overlay)
     return TimmBackbone(model, spec)
 
 
-def _classifiers(model: Any) -> list[str]:
+def _with_stock_head(model: Any, spec: Spec) -> Any:
+    """The same function as the stock architecture has it, for a head with dropout or without a bias."""
+    stock = build(spec)
+    try:
+        fill(stock, _classifiers(stock), Checkpoint.of(model.state_dict(), "The model"), spec.architecture)
+    except Mismatch as error:
+        raise WarpeditError(f"{NO_REBUILD}. {error}") from error
+    check_same(model, stock, TimmBackbone(stock, spec).probe())
+    return stock
+
+
+def _heads(model: Any) -> list[Any]:
     parts = model.get_classifier()
-    names = [last_linear(model, part) for part in (parts if isinstance(parts, tuple) else [parts]) if part]
-    return [name for name in names if name]
+    return [part for part in (parts if isinstance(parts, tuple) else [parts]) if part]
+
+
+def _classifiers(model: Any) -> list[str]:
+    return [name for part in _heads(model) if (name := last_linear(model, part))]
 
 
 def _labels(config: dict[str, Any], count: int) -> list[str]:
     names = config.get("label_names")
-    if names and len(names) == count:
-        return [str(name) for name in (names.values() if isinstance(names, dict) else names)]
-    if subset := infer_imagenet_subset({"num_classes": count}):
-        return ImageNetInfo(subset).label_descriptions()
-    return [f"LABEL_{index}" for index in range(count)]
+    if not names or len(names) != count:
+        return default_labels(count)
+    return by_index(names) or [str(name) for name in (names.values() if isinstance(names, dict) else names)]
