@@ -78,6 +78,9 @@ FORMS = {
         "history": collections.defaultdict(list, loss=[np.ones(2)]),
     },
     "without counters": lambda state: {key: one.double() for key, one in state.items() if "tracked" not in key},
+    "a wrapper with its own head": lambda state: {
+        "model": {key.replace("net.fc.", "out."): one for key, one in under("net.", state).items()}
+    },
     "behind a dropout": lambda state: {key.replace("fc.", "fc.1."): one for key, one in state.items()},
 }
 
@@ -104,9 +107,11 @@ def test_names_come_from_the_checkpoint_or_are_asked_for(tmp_path, model, caplog
     assert "--labels" in caplog.text
 
 
-def test_a_checkpoint_without_a_head_has_no_classes(tmp_path, model):
+def test_a_checkpoint_without_a_head_has_no_classes(tmp_path, model, caplog):
     state = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("fc.")}
-    backbone = load(tmp_path, under("backbone.", state))
+    neck = nn.Sequential(nn.BatchNorm1d(model.num_features), nn.Linear(model.num_features, 3))
+    backbone = load(tmp_path, under("backbone.", state) | under("neck.", neck.state_dict()))
+    assert "left out:\n  neck.0\n  neck.1" in caplog.text
     assert backbone.labels is None
     pixels = backbone.probe()
     torch.testing.assert_close(backbone(pixels), model.forward_features(pixels).mean((2, 3)), atol=1e-4, rtol=1e-4)
@@ -151,9 +156,11 @@ def test_what_cannot_be_used_is_refused_by_cause(tmp_path, model, content, optio
 def test_files_that_are_no_checkpoint_are_refused_by_cause(tmp_path, model):
     torch.save(model.state_dict(), tmp_path / "whole.pth")
     (tmp_path / "cut.pth").write_bytes((tmp_path / "whole.pth").read_bytes()[:5000])
+    torch.save(model.state_dict(), tmp_path / "new.pth", pickle_protocol=5)
     torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "script.pt")
     for name, message in {
         "cut.pth": "damaged",
+        "new.pth": "pickle_protocol",
         "script.pt": "TorchScript",
         "gone": "No such file",
         "": "folder",

@@ -88,6 +88,8 @@ def _read(path: Path) -> tuple[Any, list[str]]:
     except Exception as error:  # pickle, zip and safetensors each fail in their own ways
         # Not torch's own message, which advises running the file's code.
         cause = next((why for word, why in _CAUSES.items() if word in str(error).lower()), _DAMAGED)
+        if "operand" in str(error) and zipfile.is_zipfile(path):
+            cause = f"it was saved with a pickle_protocol that torch cannot read safely. {_RESAVE}"
         raise WarpeditError(f"Cannot read {path}: {cause}") from error
 
 

@@ -29,7 +29,7 @@ class Mismatch(WarpeditError):
 
 def fill(model: nn.Module, heads: Sequence[str], checkpoint: Checkpoint, name: str) -> int | None:
     """Load `checkpoint` into `model`, whose `heads` take its number of classes. None if it has no head."""
-    state = stock_state(model, heads, checkpoint, name)
+    state = stock_state(model, heads, checkpoint, name, adopt=True)
     count = class_count(state, heads)
     for layer in map(model.get_submodule, heads if count else []):
         for key, tensor in list(layer.named_parameters()):
@@ -61,8 +61,13 @@ def class_count(state: dict[str, Tensor], heads: Sequence[str]) -> int | None:
     return None if weight is None else len(weight)
 
 
-def stock_state(model: nn.Module, heads: Sequence[str], checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
-    """The part of `checkpoint` that is this model, with each head as the plain layer that the model has."""
+def stock_state(
+    model: nn.Module, heads: Sequence[str], checkpoint: Checkpoint, name: str, *, adopt: bool = False
+) -> dict[str, Tensor]:
+    """The part of `checkpoint` that is this model, with each head as the plain layer that the model has.
+
+    With `adopt`, for models that have one way to pool, a lone linear layer beside a headless model is its head.
+    """
     own = {plain_key(key): key for key in model.state_dict()}
     base = f"{getattr(model, 'base_model_prefix', '')}."  # transformers also loads a model without its head
     prefix = _prefix(checkpoint, own.keys() | {key.removeprefix(base) for key in own}, name)
@@ -70,6 +75,15 @@ def stock_state(model: nn.Module, heads: Sequence[str], checkpoint: Checkpoint, 
     state = {own.get(key, key): tensor for key, tensor in found.items()}
     for head in heads:
         _straighten(state, head, own.values(), checkpoint.name)
+    beside = _layers_beside(checkpoint, prefix)
+    if adopt and len(heads) == len(beside) == 1 and class_count(state, heads) is None:
+        layer = _under(checkpoint, f"{beside[0]}.")
+        if layer["weight"].shape[1:] == model.get_parameter(f"{heads[0]}.weight").shape[1:]:
+            logger.warning("Taking %s as the head, on the pooled features of %s.", beside.pop(), prefix[:-1])
+            state |= {f"{heads[0]}.{key}": tensor for key, tensor in layer.items()}
+    if beside:
+        logger.warning("%s has layers outside %s, which are left out:%s", checkpoint.name, name, listing(beside, 3))
+    for head in heads:
         if f"{head}.weight" in state and f"{head}.bias" in own:
             state.setdefault(f"{head}.bias", torch.zeros(len(state[f"{head}.weight"])))
     return state
@@ -77,6 +91,15 @@ def stock_state(model: nn.Module, heads: Sequence[str], checkpoint: Checkpoint, 
 
 def _under(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): tensor for key, tensor in checkpoint.tensors.items() if key.startswith(prefix)}
+
+
+def _layers_beside(checkpoint: Checkpoint, prefix: str) -> list[str]:
+    """The other layers of a module that wraps the model at `prefix`. A loss's class weights are no layer."""
+    parent, tensors = prefix[: prefix.rfind(".", 0, -1) + 1], checkpoint.tensors
+    keys = [key for key in tensors if key.startswith(parent) and not key.startswith(prefix)]
+    layers = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
+    layers = [layer for layer in layers if not _AVERAGED.search(layer.removeprefix(parent))]
+    return [layer for layer in layers if tensors[f"{layer}.weight"].ndim > 1 or f"{layer}.bias" in tensors]
 
 
 def _prefix(checkpoint: Checkpoint, keys: Collection[str], name: str) -> str:
@@ -104,9 +127,6 @@ def _prefix(checkpoint: Checkpoint, keys: Collection[str], name: str) -> str:
             chosen[:-1],
             averaged[0][:-1],
         )
-    beside = [key for key in checkpoint.tensors if not key.startswith(tuple(best)) and key.endswith(".weight")]
-    if layers := [key for key in beside if checkpoint.tensors[key].ndim > 1 and not _AVERAGED.search(key)]:
-        logger.warning("%s has layers outside %s, which are left out:%s", checkpoint.name, name, listing(layers, 3))
     return chosen
 
 

@@ -39,7 +39,8 @@ def hub_arguments(source: Source) -> dict[str, Any]:
 
 
 def read_config(source: Source) -> Any:
-    return transformers.AutoConfig.from_pretrained(source.name, **hub_arguments(source))
+    with quietly():
+        return transformers.AutoConfig.from_pretrained(source.name, **hub_arguments(source))
 
 
 def class_for(mapping: Any, config: Any, purpose: str) -> Any:
@@ -124,7 +125,7 @@ def unpacked(settings: dict[str, Any], state: dict[str, Tensor], choose: Callabl
     """The inverse of `packed`. `choose` gives the model's class for its config."""
     settings = inert(settings)
     check_numbers({key: value for key, value in settings.items() if not _FREE.search(key)})
-    with holding("config.json", settings) as folder:
+    with holding("config.json", settings) as folder, quietly():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     architecture = choose(config)
     with quietly():

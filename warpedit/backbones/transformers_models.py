@@ -29,12 +29,17 @@ def from_module(model: Any, options: Options) -> Backbone:
     weights = options.weights or Checkpoint.of(model.state_dict(), "The model")
     backbone = _load(config, origin(config.name_or_path), replace(options, weights=weights))
     resampled = getattr(config, "image_size", None) != getattr(backbone.model.config, "image_size", None)
-    if backbone.labels and not options.weights and not resampled:
+    altered = _layout(model) != _layout(backbone.model)
+    if altered and backbone.labels and not options.weights and not resampled:
         if isinstance(backbone, TextBackbone):
             check_same(model, backbone.model, **backbone.onnx_inputs(backbone.probe(1)))
         else:
             check_same(model, backbone.model, backbone.probe())
     return backbone
+
+
+def _layout(model: Any) -> list[str]:
+    return [type(module).__name__ for module in model.modules()]
 
 
 def _load(config: Any, source: Source, options: Options) -> Backbone:
