@@ -42,7 +42,7 @@ class SentenceBackbone(TextBackbone):
     def __init__(self, model: Any, stages: list[Any], tokens: Tokens, labels: list[str] | None) -> None:
         """The last of `stages` is the head: a Dense with no activation."""
         super().__init__(model, [], labels, tokens)
-        self.stages = nn.Sequential(*stages).eval().requires_grad_(False)
+        self.stages: Any = nn.Sequential(*stages).eval().requires_grad_(False)
         tap(stages[-1].linear)
         self.skipped = 0 if getattr(stages[0], "include_prompt", True) else tokens.prompt_length()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -33,13 +33,14 @@ def _blank(kind: type) -> Any:
 def tap(layer: nn.Module) -> None:
     """Make `layer` report to `listening`. Its name, its tensors and its output stay as they are."""
     if not isinstance(layer, _Tapped):
-        layer.__class__ = _tapped(type(layer))
+        layer.__class__ = _tapped(cast(type, type(layer)))
 
 
 @contextmanager
 def listening() -> Iterator[dict[nn.Module, Tensor]]:
     """The input of each tapped layer that this thread runs."""
-    token = _INPUTS.set(seen := {})
+    seen: dict[nn.Module, Tensor] = {}
+    token = _INPUTS.set(seen)
     try:
         yield seen
     finally:
