@@ -1,15 +1,18 @@
 import io
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from tests.builders import photo
 from warpedit import WarpeditError
 from warpedit.data.images import content_hash, open_image
+from warpedit.data.items import checked
 from warpedit.data.sources import read_items
 
 COLOUR = photo("mug", size=(96, 64))
@@ -87,6 +90,7 @@ def png_header(width, height):
     ("size", "limit"),
     [((13_000, 13_000), "160 megapixels"), ((60_000, 60_000), "160 megapixels"), ((1, 9000), "100:1")],
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_an_image_past_a_limit_is_refused_from_its_header(size, limit):
     with pytest.raises(WarpeditError, match=f"limit of {limit}"):
         open_image(png_header(*size))
@@ -102,3 +106,61 @@ def test_raw_files_are_not_read_as_their_thumbnail(tmp_path):
     COLOUR.save(tmp_path / "a.DNG", format="TIFF")
     with pytest.raises(WarpeditError, match="RAW"):
         open_image(tmp_path / "a.DNG")
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12])
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+def test_fewer_bits_in_a_16_bit_file_are_not_black(tmp_path, bits, suffix):
+    Image.fromarray(np.asarray(GREY, np.uint16) << (bits - 8)).save(tmp_path / f"a.{suffix}")
+    assert distance(open_image(tmp_path / f"a.{suffix}"), GREY) < 1
+
+
+def test_a_dark_16_bit_photo_stays_dark():
+    dark = GREY.point(lambda value: value // 20)
+    assert distance(open_image(Image.fromarray(np.asarray(dark, np.uint16) * 257)), dark) == 0
+
+
+def saved(image, format, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, quality=95, **options)
+    return buffer.getvalue()
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+GARBLED = b"Exif\0\0" + b"not a TIFF header at all"
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        *((saved(COLOUR, format, exif=GARBLED), "EXIF") for format in ("JPEG", "PNG", "WEBP")),
+        *((saved(COLOUR.convert("CMYK"), "JPEG", icc_profile=one), "colour profile") for one in (SRGB, b"junk")),
+    ],
+    ids=["jpeg", "png", "webp", "rgb profile", "junk profile"],
+)
+def test_broken_metadata_is_ignored_with_one_warning(caplog, data, warning):
+    (item,) = checked(read_items({"mug": [data]})).items
+    assert distance(item.open(), COLOUR) < 4
+    (message,) = caplog.messages
+    assert message.startswith(f"'mug' image 0: its {warning}")
+
+
+def test_an_orientation_beside_a_garbled_tag_is_still_applied():
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert distance(open_image(saved(COLOUR.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)), COLOUR) < 4
+
+
+@pytest.mark.parametrize("image", [Image.new("RGB", (0, 0)), Image.new("L", (0, 5)), png_header(0, 0)])
+def test_an_image_without_pixels_is_refused(image):
+    with pytest.raises(WarpeditError, match=r"no pixels|empty"):
+        open_image(image)
+
+
+def test_threads_may_share_an_image_that_is_not_loaded_yet():
+    data, filters = saved(photo("mug", size=(400, 300)), "PNG"), list(warnings.filters)
+    with ThreadPoolExecutor(8) as threads:
+        for _ in range(5):
+            pictures = threads.map(open_image, [Image.open(io.BytesIO(data)), data] * 4)
+            assert len(set(map(content_hash, pictures))) == 1
+    assert warnings.filters == filters

@@ -1,1 +1,1 @@
-"""Folders, tables and in-memory images as named photos."""
+"""Folders, archives, tables, datasets and objects in memory as named photos or sentences."""

@@ -2,25 +2,49 @@
 
 import hashlib
 import io
+import logging
 import os
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from warpedit.data.arrays import array_image, is_array, white_level
+from warpedit.data.places import File, suffix_of
+from warpedit.data.uploads import contents_of, is_open_file
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_ASPECT_RATIO, MAX_PIXELS
 
+logger = logging.getLogger(__name__)
+
 pillow_heif.register_heif_opener()
+Image.init()  # left to the first photo, threads would race to fill the table of formats
 
 # Only raster formats: Pillow hands some others, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 # Pillow opens several of these as TIFF and returns the embedded thumbnail.
 RAW_SUFFIXES = frozenset({".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"})
+# A file with one of these endings is meant to be a photo, so failing to read it is an error, not a skip.
+IMAGE_SUFFIXES = RAW_SUFFIXES | {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".jp2", ".jxl"),
+}
+BYTES = (bytes, bytearray, memoryview)
+# By EXIF orientation. `ImageOps.exif_transpose` also writes the tags back, which fails if any of them is garbled.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_EMPTY_EXIF_BYTES = 20
+_CALLERS_IMAGE = threading.Lock()  # a PIL image loads itself on first use, and threads may share one
 _TOO_LARGE = f"past the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 
 
@@ -28,22 +52,40 @@ class UnreadableImage(WarpeditError):
     """Its message is the reason alone; the caller adds which photo it is."""
 
 
-def open_image(source: Any, origin: str = "An image") -> Image.Image:
-    """A path, bytes, PIL image or dataset cell as an upright 8-bit RGB image on white."""
+def open_image(source: Any, origin: str = "An image", *, quiet: bool = False) -> Image.Image:
+    """A path, bytes, open file, array, PIL image or dataset cell as an upright 8-bit RGB image on white.
+
+    Metadata that has to be ignored is logged under `origin`, unless `quiet`.
+    """
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path")
-    if isinstance(source, (str, os.PathLike)) and Path(source).suffix.lower() in RAW_SUFFIXES:
+    is_path = isinstance(source, (str, os.PathLike))
+    if suffix_of(os.fspath(source) if is_path else origin) in RAW_SUFFIXES and not isinstance(source, Image.Image):
         raise UnreadableImage("camera RAW files are not supported; export it as JPEG")
-    if not isinstance(source, (str, os.PathLike, bytes, Image.Image)):
-        raise UnreadableImage(f"expected a path, bytes or a PIL image, not {type(source).__name__}")
+    if is_array(source):
+        source = array_image(source)
+    elif is_open_file(source):
+        source = contents_of(source)
+    if not (is_path or isinstance(source, (*BYTES, Image.Image))):
+        raise UnreadableImage(
+            f"expected a path, bytes, an open file, an array or a PIL image, not {type(source).__name__}"
+        )
+
+    def warn(problem: str) -> None:
+        if not quiet:
+            logger.warning("%s: %s.", origin, problem)
+
     try:
         if isinstance(source, Image.Image):
-            return _decoded(source)
-        with _opened(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return _decoded(image)
+            with _CALLERS_IMAGE:
+                image = _upright(source, warn)
+        else:
+            with Image.open(source if is_path else io.BytesIO(source), formats=_FORMATS) as opened:
+                image = _upright(opened, warn)
+        return _rgb(image, warn)
     except UnreadableImage:
         raise
-    except Image.DecompressionBombError as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableImage(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage("it is empty, damaged or not in a supported image format") from error
@@ -51,10 +93,11 @@ def open_image(source: Any, origin: str = "An image") -> Image.Image:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error).strip()) from error
 
 
-def looks_like_image(path: Path) -> bool:
+def looks_like_image(file: File) -> bool:
     """Whether a file with an unfamiliar name starts like an image."""
     try:
-        _opened(path).close()
+        with file.open() as stream:
+            Image.open(stream, formats=_FORMATS)
     except UnidentifiedImageError:
         return False
     except Exception:  # it has an image's signature, or cannot be opened: `open_image` will say why
@@ -69,23 +112,38 @@ def content_hash(image: Image.Image) -> str:
     return digest.hexdigest()[:24]
 
 
-def _opened(file: Any) -> Image.Image:
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(file, formats=_FORMATS)
-
-
-def _decoded(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
+    """A copy without the orientation, so that it is never turned twice."""
     width, height = image.size
+    if not width * height:
+        raise UnreadableImage(f"{width} × {height} has no pixels")
     if width * height > MAX_PIXELS:
         raise UnreadableImage(f"{width} × {height} is {_TOO_LARGE}")
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise UnreadableImage(f"{width} × {height} is past the limit of {MAX_ASPECT_RATIO}:1; crop it")
-    image = ImageOps.exif_transpose(image)  # a copy, without the tag, so it is never turned twice
+    image.load()
+    try:
+        tags = image.getexif()
+        turn = _TURNS.get(tags.get(ExifTags.Base.Orientation, 1))
+        garbled = not tags and len(image.info.get("exif") or b"") > _EMPTY_EXIF_BYTES
+    except Exception:  # the parser has no exception of its own
+        turn, garbled = None, True
+    if garbled:
+        warn("its EXIF data is garbled, so it is read as it is stored; check that it is upright")
+    upright = image.copy() if turn is None else image.transpose(turn)
+    upright.info = {key: image.info[key] for key in ("transparency", "icc_profile") if key in image.info}
+    return upright
+
+
+def _rgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        srgb = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        try:
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        except ImageCms.PyCMSError:
+            warn("its colour profile is damaged or not one for CMYK, so it is converted without it")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -97,6 +155,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     white = 1 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= white):
         raise UnreadableImage(f"its values lie outside 0 to {white}; save it with 8 or 16 bits a channel")
+    if image.mode != "F":
+        white = white_level(values)
     grey = (values * (255 / white)).round().astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from warpedit.data.images import content_hash, open_image
@@ -40,7 +41,9 @@ class Item:
     def open(self) -> Any:
         """An RGB PIL image, or a str if `kind` is "text"."""
         try:
-            return _sentence(self.fetch()) if self.kind == "text" else open_image(self.fetch(), self.origin)
+            if self.kind == "text":
+                return _sentence(self.fetch())
+            return open_image(self.fetch(), self.origin, quiet=bool(self.digest))  # `checked` has warned
         except WarpeditError as error:
             raise type(error)(f"{self.origin}: {error}") from error
 
@@ -68,6 +71,16 @@ class Items:
     def warn_of_skips(self) -> None:
         if self.skipped:
             logger.warning("Skipped %d input(s):%s", len(self.skipped), listing(self.skipped, most=10))
+
+
+def holding(value: Any) -> Callable[[], Any]:
+    """The `fetch` of something that is already at hand."""
+    return partial(_itself, value)
+
+
+def failing(reason: str) -> Callable[[], Any]:
+    """The `fetch` of an input that keeps its place among others, to be reported when it is opened."""
+    return partial(_refuse, reason)
 
 
 def class_name(value: object) -> str:
@@ -141,3 +154,11 @@ def _sentence(value: Any) -> str:
     except UnicodeEncodeError as error:  # a terminal's bytes in another encoding
         raise WarpeditError("the sentence is not valid UTF-8") from error
     return str(value)
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _refuse(reason: str) -> None:
+    raise WarpeditError(reason)

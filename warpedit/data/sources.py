@@ -1,34 +1,31 @@
-"""From whatever a user passes as DATA to photos."""
+"""From whatever a user passes as DATA to photos or sentences."""
 
+import logging
 import os
-import re
-import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
-from PIL import Image
-
-from warpedit.data.folders import class_folders, photos_under
-from warpedit.data.items import Item, Items, class_name
-from warpedit.errors import WarpeditError
+from warpedit.data import arrow
+from warpedit.data.archives import is_archive
+from warpedit.data.documents import are_columns, frame_table, rows_of_columns
+from warpedit.data.inputs import exists, is_path, is_single, read_inputs, read_open_file, read_path
+from warpedit.data.items import NOUNS, Item, Items, class_name
+from warpedit.data.places import suffix_of
+from warpedit.data.request import Columns, Found, Reading, Request
+from warpedit.data.splits import HELD_OUT_SPLITS, TRAINING_SPLITS
+from warpedit.data.table import IN_MEMORY, Table, numbered
+from warpedit.data.tables import TABLE_SUFFIXES, of_split, read_dataset, read_table
+from warpedit.data.uploads import is_open_file
+from warpedit.errors import WarpeditError, listing
 from warpedit.locations import is_hub_id
 
-TRAINING_SPLITS = ("train",)
-HELD_OUT_SPLITS = ("validation", "valid", "val", "test")
+__all__ = ["HELD_OUT_SPLITS", "TRAINING_SPLITS", "Columns", "read_items", "stream_items"]
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Columns:
-    """How to read a table or a data set with splits. None means "work it out"."""
-
-    split: str | None = None
-    image: str | None = None
-    label: str | None = None
-    text: str | None = None
+_SKIPS_SHOWN = 10
 
 
 def read_items(
@@ -39,117 +36,105 @@ def read_items(
     labelled: bool = True,
     usual: Sequence[str] = TRAINING_SPLITS,
 ) -> Items:
-    """The photos of a folder, parquet file, Hub dataset, `datasets` object or `{"name": images}` mapping.
+    """The photos or sentences of any form of DATA in docs/input.md. Nothing is decoded yet.
 
-    Unlabelled data may also be one image or a list of images and folders. Nothing is decoded yet. `usual`
-    lists the splits to prefer when there are several.
+    A string is a path or a Hub dataset id. Unlabelled data may also be what `stream_items` takes. `usual` lists
+    the splits to prefer when there are several.
     """
-    if kind == "text":
-        classes = data.items() if labelled else [(None, data)]
-        return Items([replace(one, label=name) for name, texts in classes for one in stream_items(texts, kind=kind)])
-    photos = _read(data, columns or Columns(), labelled, usual, "the data")
-    if not photos.items:
-        raise WarpeditError(f"No photos found in {data if _is_path(data) else 'the data'}.")
-    return photos
+    request = Request(columns or Columns(), kind, labelled, usual)
+    if isinstance(data, Items):
+        reading = Reading([*data.items, *data.skipped], IN_MEMORY)
+    else:
+        reading = _read_named(data, request) if is_path(data) else _read(data, request)
+    found = list(reading.found)
+    items = Items([one for one in found if isinstance(one, Item)], [one for one in found if isinstance(one, str)])
+    if not items.items:
+        raise WarpeditError(f"No {NOUNS[kind]}s found in {data if is_path(data) else IN_MEMORY}.")
+    if labelled and not isinstance(data, Items):
+        classes = len(items.names)
+        logger.info(
+            "%d class%s, %d %s, from %s%s",
+            *(classes, "" if classes == 1 else "es", len(items), items.noun + ("" if len(items) == 1 else "s")),
+            *(reading.origin, f"; {', '.join(reading.held_out)} held out" if reading.held_out else ""),
+        )
+    return items
 
 
 def stream_items(data: Any, columns: Columns | None = None, *, kind: str = "image") -> Iterator[Item]:
-    """Unlabelled inputs, in order. A string is never a Hub id, and for text it is the sentence itself."""
-    if kind == "text":
-        for text in [data] if isinstance(data, str) else data:
-            yield Item(text, partial(_itself, text), kind=kind)
-    else:
-        data = [data] if isinstance(data, str) else data
-        yield from _read(data, columns or Columns(), False, HELD_OUT_SPLITS, "").items
+    """Unlabelled inputs, one at a time and in order.
 
-
-def _read(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], origin: str) -> Items:
+    A string is never a Hub id, and for text it is the sentence itself. A missing file among several inputs is an
+    item that cannot be opened; alone, it is an error at once.
+    """
+    request = Request(columns or Columns(), kind, False, HELD_OUT_SPLITS, streaming=True)
     if isinstance(data, Items):
-        return data
-    if _is_path(data):
-        return _read_path(data, columns, labelled, usual)
-    if (datasets := sys.modules.get("datasets")) and isinstance(data, (datasets.Dataset, datasets.DatasetDict)):
-        from warpedit.data import tables
+        return _reporting([*data.items, *data.skipped], None)
+    given = data if isinstance(data, (list, tuple)) else [data]
+    paths = [one for one in given if is_path(one, kind)]
+    is_lone = len(given) == len(paths) == 1
+    reading = read_path(paths[0], request) if is_lone else _read(data, request)
+    where = os.fspath(paths[0]) if is_lone else IN_MEMORY
+    return _reporting(reading.found, f"No {NOUNS[kind]}s found in {where}." if paths else None)
 
-        if isinstance(data, datasets.DatasetDict):
-            data = data[tables.choose_split(data, columns.split, usual, origin)]
-        return tables.table_photos(data, origin, columns.image, columns.label, labelled)
-    if isinstance(data, Mapping):
-        return _joined(_class(name, images, labelled) for name, images in data.items())
-    if labelled:
+
+def _reporting(found: Iterable[Found], if_none: str | None) -> Iterator[Item]:
+    shown: list[str] = []
+    skipped, any_item = 0, False
+    for one in found:
+        if isinstance(one, Item):
+            any_item = True
+            yield one
+        elif (skipped := skipped + 1) <= _SKIPS_SHOWN:
+            shown.append(one)
+    if skipped:
+        more = [f"... and {skipped - len(shown)} more"] if skipped > len(shown) else []
+        logger.warning("Skipped %d input(s):%s", skipped, listing(shown + more))
+    if if_none and not any_item:
+        raise WarpeditError(if_none)
+
+
+def _read_named(data: Any, request: Request) -> Reading:
+    if exists(data) or not is_hub_id(data) or is_archive(data) or suffix_of(data) in {*TABLE_SUFFIXES, ".txt"}:
+        return read_path(data, request)
+    dataset, split, held_out = arrow.hub_dataset(data, request)
+    return of_split(read_dataset(dataset, request, data), split, held_out)
+
+
+def _read(data: Any, request: Request) -> Reading:
+    """Objects in memory."""
+    if arrow.is_dataset(data):
+        return read_dataset(data, request, IN_MEMORY)
+    if hasattr(data, "itertuples"):
+        return read_table(frame_table(data, IN_MEMORY), request)
+    if is_open_file(data) and request.labelled:
+        return read_open_file(data, request)
+    if isinstance(data, Mapping) and request.kind == "text" and are_columns(data):
+        data = rows_of_columns(data)
+    if isinstance(data, Mapping) and (request.labelled or not is_single(data)):
+        classes = (_class(name, inputs, request) for name, inputs in data.items())
+        return Reading(chain.from_iterable(classes), "the classes that were named")
+    given = type(data).__name__
+    if not is_single(data):
+        rest = iter(data)
+        first = list(islice(rest, 1))
+        data = chain(first, rest)
+        if first and isinstance(first[0], Mapping) and not is_single(first[0]):
+            return read_table(Table(IN_MEMORY, numbered(IN_MEMORY, data)), request)
+        if first and request.labelled and isinstance(first[0], Item) and first[0].label is not None:
+            return Reading(data, IN_MEMORY)
+    if request.labelled:
         raise WarpeditError(
-            f"Cannot read classes from a {type(data).__name__}. Pass a folder of class folders, a parquet "
-            'file, a Hub dataset id, a datasets.Dataset or {"name": [images]}.'
+            f"Cannot read classes from a {given}. Pass a folder, a zip, a table, a Hub dataset id, "
+            f'a datasets.Dataset or {{"name": [{NOUNS[request.kind]}s]}}.'
         )
-    return _loose(data, "image", columns)
+    return Reading(read_inputs(data, "sentence" if request.kind == "text" else "image", request), IN_MEMORY)
 
 
-def _class(name: Any, images: Any, labelled: bool) -> Items:
-    photos = _loose(images, f"{name!r} image", Columns())
-    if not photos.items:
-        raise WarpeditError(f"Class {name!r} has no photos. Give it some, or leave it out.")
-    label = class_name(name) if labelled else None
-    return Items([replace(photo, label=label) for photo in photos.items], photos.skipped)
-
-
-def _loose(images: Any, noun: str, columns: Columns) -> Items:
-    single = _is_path(images) or isinstance(images, (bytes, Image.Image)) or not isinstance(images, Iterable)
-    parts = []
-    for index, image in enumerate([images] if single or hasattr(images, "shape") else images):
-        if _is_path(image):
-            parts.append(_read_path(image, columns, False, HELD_OUT_SPLITS, hub=False))
-        elif isinstance(image, Item):
-            parts.append(Items([image]))
-        else:
-            parts.append(Items([Item(f"{noun} {index}", partial(_itself, image), in_memory=True)]))
-    return _joined(parts)
-
-
-def _read_path(data: Any, columns: Columns, labelled: bool, usual: Sequence[str], hub: bool = True) -> Items:
-    path, origin = Path(data).expanduser(), os.fspath(data)
-    if not path.exists():
-        if not (hub and is_hub_id(data)):
-            raise WarpeditError(f"No such folder or file: {origin}")
-        from warpedit.data import tables
-
-        return _read(tables.read_hub(origin), columns, labelled, usual, origin)
-    if splits := _parquet_splits(path):
-        from warpedit.data import tables
-
-        asked = columns.split if path.is_dir() else None
-        files = splits[tables.choose_split(splits, asked, usual, origin)]
-        return _read(tables.read_parquet(files), columns, labelled, usual, origin)
-    if path.is_dir():
-        if columns.split:
-            return _read_path(path / columns.split, Columns(), labelled, usual)
-        return class_folders(path) if labelled else photos_under(path)
-    if labelled:
-        raise WarpeditError(f"{origin} is a file. Give a folder of class folders or a .parquet file.")
-    return Items([Item(origin, partial(_itself, path))])
-
-
-def _parquet_splits(path: Path) -> dict[str, list[Path]]:
-    """Parquet files by split, named as on the Hub: `train.parquet` or `data/train-00000-of-00002.parquet`."""
-    if not path.is_dir():
-        return {path.stem: [path]} if path.suffix.lower() == ".parquet" else {}
-    splits = defaultdict(list)
-    for file in sorted([*path.glob("[!.]*.parquet"), *path.glob("data/[!.]*.parquet")]):
-        splits[re.sub(r"-\d+-of-\d+.*", "", file.stem)].append(file)
-    # Where there are photos too, the table is only notes beside the class folders.
-    return {} if splits and any(Path(photo.origin).parent != path for photo in photos_under(path).items) else splits
-
-
-def _joined(parts: Iterable[Items]) -> Items:
-    joined = Items([])
-    for part in parts:
-        joined.items.extend(part.items)
-        joined.skipped.extend(part.skipped)
-    return joined
-
-
-def _is_path(data: Any) -> bool:
-    return isinstance(data, (str, os.PathLike))
-
-
-def _itself(value: Any) -> Any:
-    return value
+def _class(name: Any, inputs: Any, request: Request) -> Iterator[Found]:
+    label, count = class_name(name) if request.labelled else None, 0
+    own = replace(request, columns=replace(request.columns, split=None), labelled=False, usual=HELD_OUT_SPLITS)
+    for one in read_inputs(inputs, f"{name!r} {'sentence' if request.kind == 'text' else 'image'}", own):
+        count += isinstance(one, Item)
+        yield replace(one, label=label) if isinstance(one, Item) else one
+    if not count:
+        raise WarpeditError(f"Class {name!r} has no {NOUNS[request.kind]}s. Give it some, or leave it out.")

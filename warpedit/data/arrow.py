@@ -1,0 +1,191 @@
+"""Parquet files, `datasets` objects and Hub datasets. Photos stay on disk until they are needed."""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warpedit.data.places import File, Folder, search
+from warpedit.data.request import Request
+from warpedit.data.splits import choose_split, held_out, split_of
+from warpedit.data.table import Table, numbered
+from warpedit.errors import WarpeditError
+
+# What marks a file as one of several: -00000-of-00002, -0003, part-0.snappy, 7.
+_SHARD = re.compile(r"-\d+-of-\d+.*|[-_]0\d+$|^(part|shard|chunk)[-_.]?\d.*|^(0\d+|\d{1,3})$")
+_NUMBERED_SPLIT = re.compile(r"^(train|validation|test)[-_]\d{1,3}$")
+
+
+def parquet_splits(folder: Folder, depth: int) -> dict[str, list[File]]:
+    """By "split" or "config/split": `train.parquet`, `en/train-00000-of-00002.parquet`, `train/0000.parquet`."""
+    splits = defaultdict(list)
+    for trail, file in search(folder, depth):
+        if file.suffix == ".parquet":
+            parts, stem = [name for name in trail if name != "data"], _SHARD.sub("", file.stem)
+            stem = _NUMBERED_SPLIT.sub(r"\1", stem)
+            in_split_folder = parts and split_of(parts[-1]) and split_of(stem) in (None, split_of(parts[-1]))
+            parts += [stem] if stem and not in_split_folder else []
+            splits["/".join(parts) or "train"].append(file)
+    return splits
+
+
+def parquet_table(files: Sequence[File], origin: str) -> Table:
+    """Read in place: `load_dataset` would take the names for globs, cache a copy, and trust that copy later."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def schema_then_rows() -> Iterator[Any]:
+        first = None
+        for file in files:
+            try:
+                with file.open() as stream:
+                    reader = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+                    if first is None:
+                        yield (first := reader.schema_arrow)
+                    elif not first.equals(reader.schema_arrow):
+                        raise WarpeditError(f"{file} has other columns than {files[0]}. Give one of them.")
+                    for batch in reader.iter_batches(batch_size=64, use_threads=False):
+                        yield from batch.to_pylist()
+            except (pa.ArrowException, OSError) as error:
+                raise WarpeditError(f"{file} cannot be read as parquet: {error}") from error
+
+    rows = schema_then_rows()
+    schema = next(rows)
+    try:
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    except (AttributeError, ValueError) as error:
+        raise WarpeditError(f"{files[0]} cannot be read as parquet: its description is damaged.") from error
+    return _described(origin, rows, schema.names, features)
+
+
+def is_dataset(data: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+    return any(isinstance(data, getattr(datasets, kind, ())) for kind in kinds)
+
+
+def is_saved_dataset(folder: Folder) -> bool:
+    files = folder.names[0]
+    return "dataset_dict.json" in files or ("state.json" in files and "dataset_info.json" in files)
+
+
+def saved_dataset(folder: Folder) -> Any:
+    """What `save_to_disk` wrote, memory-mapped."""
+    import datasets
+
+    if folder.in_archive:
+        raise WarpeditError(f"{folder} is a saved dataset, which cannot be read inside an archive. Unpack it.")
+    try:
+        return datasets.load_from_disk(str(Path(folder.path).resolve()))
+    except Exception as error:  # from Arrow, JSON or the file system
+        raise WarpeditError(f"{folder} cannot be read as a saved dataset: {error}") from error
+
+
+def dataset_table(dataset: Any, origin: str) -> Table:
+    """One split, in memory, on disk or streamed. Its images are left for our own reader to decode."""
+    import datasets
+
+    dataset = dataset.with_format(None)
+    features = dataset.features.to_dict() if dataset.features else {}
+    if isinstance(dataset, datasets.IterableDataset):
+        return _described(origin, iter(dataset.decode(False) if features else dataset), list(features), features)
+    heavy = [name for name, feature in features.items() if _holds_images(feature)]
+    cells = {name: dataset.select_columns([name]).with_format("arrow") for name in heavy}
+    light = dataset.remove_columns(heavy).with_format("arrow")
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for start in range(0, len(dataset), 256):
+            batch = light[start : start + 256].to_pylist() if light.column_names else None
+            for row in range(start, min(start + 256, len(dataset))):
+                yield (batch[row - start] if batch else {}) | {name: partial(_cell, cells[name], row) for name in heavy}
+
+    return _described(origin, rows(), list(features), features)
+
+
+def hub_dataset(repo: str, request: Request) -> tuple[Any, str, list[str]]:
+    """The split in use, its name, and the names of those held out. No other split is downloaded."""
+    import datasets
+
+    # Apart from the ordinary cache, where `load_dataset` would take one split for the whole data set.
+    place = re.sub(r"\W", "_", request.columns.split or "_".join(request.usual))
+    cache = str(Path(datasets.config.HF_DATASETS_CACHE) / "warpedit" / place)
+    try:
+        config, request = _config(repo, request, cache)
+        builder = datasets.load_dataset_builder(repo, config, cache_dir=cache)
+        files = builder.config.data_files  # None offline, where the cache holds just what was read before
+        names = [str(name) for name in files or builder.info.splits]
+        split = choose_split(names, request, repo)
+        if files:
+            builder.config.data_files = type(files)({split: files[split]})
+        builder.download_and_prepare(verification_mode="no_checks")
+        return builder.as_dataset(split=split), split, held_out(names, split)
+    except WarpeditError:
+        raise
+    except Exception as error:  # the client, the network and the builders each raise their own
+        raise WarpeditError(
+            f"No such folder or file: {repo}. It could not be loaded as a Hub dataset either: {error}"
+        ) from error
+
+
+def image_in(cell: Any) -> Any:
+    """The bytes or the path in a `{"bytes", "path"}` cell. Any other cell is the image already."""
+    if not isinstance(cell, Mapping) or not (cell.get("bytes") or cell.get("path")):
+        return cell
+    if not cell.get("bytes") and "://" in cell["path"]:  # a Hub dataset's photo, perhaps inside an archive
+        return partial(_remote, cell["path"])
+    return cell.get("bytes") or cell["path"]
+
+
+def _config(repo: str, request: Request, cache: str) -> tuple[str | None, Request]:
+    """The config that `split` names, if any, and the request without it."""
+    import datasets
+
+    asked = request.columns.split or ""
+    if "/" in asked:
+        config, _, split = asked.rpartition("/")
+        return config, request.with_split(split or None)
+    module = datasets.load.dataset_module_factory(repo, cache_dir=cache).builder_configs_parameters
+    configs = [config.name for config in module.builder_configs or ()]
+    if len(configs) > 1 and asked in configs:
+        return asked, request.with_split(None)
+    if len(configs) > 1 and not module.default_config_name:
+        raise WarpeditError(
+            f"{repo} has several configs. Pass --split CONFIG/SPLIT, such as {configs[0]}/{asked or request.usual[0]}, "
+            f"with one of: {', '.join(configs)}."
+        )
+    return None, request
+
+
+def _described(origin: str, rows: Iterator[Any], columns: list[str], features: Mapping[str, Any]) -> Table:
+    """`features` are those of `datasets`, as plain dicts."""
+    class_names = {}
+    for name, feature in features.items():
+        one = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # or a list of them
+        if isinstance(one, dict) and one.get("_type") == "ClassLabel":
+            class_names[name] = one["names"]
+    images = [name for name, one in features.items() if isinstance(one, dict) and one.get("_type") == "Image"]
+    return Table(origin, numbered(origin, rows), columns, True, images, class_names)
+
+
+def _holds_images(feature: Any) -> bool:
+    return isinstance(feature, dict) and (
+        feature.get("_type") == "Image" or "bytes" in feature or "binary" in str(feature.get("dtype"))
+    )
+
+
+def _cell(column: Any, row: int) -> Any:
+    image = image_in(column[row].column(0)[0].as_py())
+    return image() if callable(image) else image
+
+
+def _remote(path: str) -> Any:
+    import datasets
+
+    try:
+        return datasets.Image().decode_example({"bytes": None, "path": path})
+    except Exception as error:  # from the network or the decoder
+        raise WarpeditError(f"{path} cannot be fetched: {error}") from error
