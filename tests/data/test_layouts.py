@@ -80,6 +80,7 @@ LAYOUTS = {
     "splits of one class name each": ("train/cup/a.png train/mug/b.png val/nut/c.png", {}),
     "a wrapper around splits": ("cups-v2/train/cup/a.png cups-v2/train/mug/b.png cups-v2/val/cup/c.png", {}),
     "a wrapper around a table": ("cups/images/a.png cups/images/b.png", {"cups/labels.csv": TABLE}),
+    "a wrapper around photos and their table": ("cups/a.png cups/b.png", {"cups/metadata.csv": TABLE}),
     "Label Studio CSV": (
         IMAGES,
         {
@@ -190,6 +191,12 @@ def test_of_two_readings_the_other_is_named(tmp_path, caplog, layout, labels, wa
 def test_the_other_reading_can_be_chosen(tmp_path):
     write(tmp_path, "x/a.png y/b.png", {"labels.csv": TABLE})
     assert labels_of(tmp_path / "labels.csv") == labels_of(tmp_path, Columns(label="Label")) == RIGHT
+
+
+def test_notes_do_not_relabel_a_class_that_is_alone(tmp_path):
+    notes = {"mug/credits.csv": "file,by\na.png,Ann\n", "mug/notes.parquet": b"PAR1", "sizes.csv": "file,cm\na.png,9"}
+    write(tmp_path, "mug/a.png", notes)
+    assert labels_of(tmp_path) == labels_of(tmp_path, Columns(label="product")) == {"a": "mug"}
 
 
 def test_numbered_parts_are_classes(tmp_path, caplog):

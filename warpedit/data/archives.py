@@ -137,7 +137,8 @@ def _unzipped(archive: zipfile.ZipFile, lock: threading.Lock, member: zipfile.Zi
 
 
 def _tar(source: Path | IO[bytes], contents: _Contents) -> Callable[[Any], bytes]:
-    shelf, kept = Shelf(), {}
+    shelf = Shelf()
+    kept: dict[str, Callable[[], bytes]] = {}
     name, file = (source, None) if isinstance(source, Path) else (None, source)
     with tarfile.open(name, "r:*", file, encoding="utf-8") as archive:
         for member in archive:

@@ -9,7 +9,7 @@ from warpedit.data.locating import Locator, SeveralFiles
 from warpedit.data.places import File, Folder
 from warpedit.data.request import Reading, Request
 from warpedit.data.splits import NOTE_WORDS, choose_split, held_out, split_of
-from warpedit.data.table import Table
+from warpedit.data.table import Table, key
 from warpedit.data.tables import TABLE_SUFFIXES, open_table, read_table
 from warpedit.errors import WarpeditError, listing
 
@@ -91,8 +91,11 @@ def _looked_into(file: File, request: Request) -> Candidate:
     except WarpeditError:
         return Candidate(file, lists_inputs=False, has_classes=False, readable=True)
     lists_inputs = request.kind == "text" or column in table.file_columns() or _names_a_file(table, column, file)
-    has_classes = request.columns.label or label_candidates(table, column) or one_hot_columns(table, column)
-    return Candidate(file, lists_inputs, lists_inputs and bool(has_classes), readable=True)
+    if asked := request.columns.label:
+        has_classes = key(asked) in map(key, table.columns)
+    else:
+        has_classes = bool(label_candidates(table, column) or one_hot_columns(table, column))
+    return Candidate(file, lists_inputs, lists_inputs and has_classes, readable=True)
 
 
 def _names_a_file(table: Table, column: str, file: File) -> bool:

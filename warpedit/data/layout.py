@@ -39,12 +39,13 @@ def read_folder(folder: Folder, request: Request) -> Reading:
             return Reading(photos_under(inner or folder), folder.path)
     wrappers, notes = _wrappers(folder), []
     for here in wrappers:
-        if here is not folder and (reading := _dataset(here, request)):
+        is_class = here is not folder and request.kind == "image" and has_loose_photos(here)
+        if here is not folder and not is_class and (reading := _dataset(here, request)):
             return reading
         tables = label_tables(here, request)
         if reading := _split(here, tables, request):
             return _against(reading, tables, request)
-        if tables and _tables_win(here, tables, request):
+        if tables and _tables_win(here, is_class, tables, request):
             return read_chosen(tables, here, request)
         notes += tables
     if request.kind == "text":
@@ -116,11 +117,11 @@ def _is_labelled(folder: Folder, request: Request, *, by_name: bool = False) -> 
     return False
 
 
-def _tables_win(folder: Folder, tables: list[Candidate], request: Request) -> bool:
-    """Folders with names of their own are classes, and a table beside them is only notes."""
-    if request.kind == "text" or has_loose_photos(folder):
+def _tables_win(folder: Folder, is_class: bool, tables: list[Candidate], request: Request) -> bool:
+    """Folders with names of their own are classes, and a table beside them, or in the only one, is just notes."""
+    if request.kind == "text" or (has_loose_photos(folder) and not is_class):
         return True
-    names = [inner.name for inner in folder.folders if has_photos(inner)]
+    names = [folder.name] if is_class else [inner.name for inner in folder.folders if has_photos(inner)]
     if all(map(is_generic, names)) or (request.columns.label and any(table.has_classes for table in tables)):
         return True
     one_heap = len(names) == 1 or all(PHOTO_WORDS.intersection(words(name)) for name in names)

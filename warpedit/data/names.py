@@ -42,7 +42,7 @@ def _from_file(origin: str) -> Any:
         return _from_sheet(lines, origin)
     names = [name for _, name in _filled(enumerate(lines, 1), origin)]
     # "0 cat", as Teachable Machine writes it. The numbers must be exactly the indices, so "7 up" stays a name.
-    pairs = [match.groups() for name in names if (match := _INDEXED.fullmatch(name))]
+    pairs = [(match[1], match[2]) for name in names if (match := _INDEXED.fullmatch(name))]
     if len(names) > 1 and sorted(int(index) for index, _ in pairs) == list(range(len(names))):
         return _in_order(pairs, origin)
     return names

@@ -104,7 +104,7 @@ class Table:
             rest = [name for name in self.others(*labels) if any(isinstance(cell, str) for cell in self.sample(name))]
             return self.named("text") or (rest if labels else [])
         if self.typed and (usual := [name for name in ("image", "img") if name in self.columns]):
-            return usual[:1]
+            return [usual[0]]
         filled = list(self.image_columns) or self.file_columns()
         return (_best_named(filled, "image") or filled) if filled else self.named("image")
 
