@@ -113,7 +113,7 @@ def label_candidates(table: Table, input_column: str) -> list[str]:
 def one_hot_columns(table: Table, input_column: str) -> Sequence[str]:
     """The columns of zeros and ones, if they are what gives the classes."""
     if _ROBOFLOW.search(table.origin):  # its classes may be called anything
-        notes = [name for name in table.columns if all(_bit(cell) is None for cell in table.sample(name))]
+        notes = [name for name in table.columns if all(map(_is_remark, table.sample(name)))]
         if columns := [name for name in table.columns if name not in notes and name != input_column]:
             return columns
     samples = {name: table.sample(name) for name in table.others(input_column)}
@@ -132,6 +132,10 @@ def multi_label_error(origin: str, rows: Sequence[str]) -> WarpeditError:
         f"{origin} is multi-label data, and {ONE_CLASS_EACH}. Keep one class for each of these, or name the "
         f"column of classes with --label-column:{listing(rows, 10)}"
     )
+
+
+def _is_remark(cell: Any) -> bool:
+    return _bit(cell) is None and not str(cell).isdecimal()
 
 
 def _bit(cell: Any) -> bool | None:
