@@ -11,11 +11,11 @@ import json
 from pathlib import Path
 
 import torch
+from warpedit.sessions.metrics import calibration_error
 
 from warpedit import Editor
 from warpedit.data.items import Item, Items
 from warpedit.data.sources import read_items
-from warpedit.sessions.metrics import calibration_error
 
 
 def measure(data: Path, work: Path, session: int) -> dict[str, float]:

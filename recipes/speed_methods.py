@@ -19,17 +19,17 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from warpedit.editing.state import State
+from warpedit.sessions.learner import Learner
 
 from warpedit import Editor
 from warpedit.backbones.loading import read_stock
 from warpedit.data.items import Items, checked
 from warpedit.data.sources import read_items
-from warpedit.editing.state import State
 from warpedit.heads import Head, PrototypeHead
 from warpedit.records import PAPER_TUNING
 from warpedit.rotation.subspace import Subspace
 from warpedit.sessions.encoder import Memo, chunks
-from warpedit.sessions.learner import Learner
 from warpedit.sessions.prefix import trainable
 from warpedit.sessions.protection import Protection
 from warpedit.sessions.samples import ItemSamples, Samples, spread_over_classes

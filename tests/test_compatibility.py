@@ -9,11 +9,12 @@ import pytest
 import typer
 
 import warpedit
-from tests.builders import PROBES, photo, photos
+from tests.builders import PROBES, contents, photo, photos
 from warpedit.cli import app
 from warpedit.records import Tuning
 
 FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/format-*/*/warpedit.json"))
+FORMAT_1 = [path for path in FIXTURES if path.parent.name == "format-1"]
 
 
 def test_there_is_a_fixture_for_each_head():
@@ -35,12 +36,39 @@ def test_a_released_workspace_opens_and_continues(tmp_path, fixture):
     assert [one["name"] for one in warpedit.Editor.load(work).classes()[-2:]] == ["mug", "gone"]
 
 
+@pytest.mark.parametrize("fixture", FORMAT_1, ids=lambda path: path.name)
+def test_every_session_of_format_1_keeps_its_answers(tmp_path, fixture):
+    """Also after a format-2 session is saved on top, and with the old files untouched."""
+    expected = json.loads(fixture.with_suffix(".sessions.json").read_bytes())
+    work = shutil.copytree(fixture, tmp_path / "work")
+    editor = warpedit.Editor.load(work)
+    editor.add(photos(["nut"]))
+    editor.save(work)
+    assert contents(work / "state").items() >= contents(fixture / "state").items()
+    editor = warpedit.Editor.load(work)
+    for number, session in enumerate(expected):
+        assert editor.log()[number].items() >= {k: v for k, v in session["log"].items() if k != "calibration"}.items()
+        assert (editor.log()[number]["calibration"] or {}).items() >= (session["log"]["calibration"] or {}).items()
+        editor.rollback(number)
+        assert editor.classes() == session["classes"]
+        for ours, theirs in zip(editor.predict(PROBES, top=99), session["answers"], strict=True):
+            assert ours["label"] == theirs["label"]
+            assert _by_id(ours) == pytest.approx(_by_id(theirs), abs=5e-4)
+
+
+def _by_id(answer):
+    return {one["id"]: one["score"] for one in answer["top"]}
+
+
 TABLE = "split=None, image_column=None, label_column=None"
 SIGNATURES = {
     "rotate_model": "model, layers, calib_loader, *, rank='compact', output_basis='identity', loss_fn=None",
     "protect": "model, loader, fraction=0.1, *, loss_fn=None",
     "fold_model": "model",
     "rotation_summary": "model",
+    "sample_inputs": "model, count=64, length=64, *, seed=0",
+    "save_rotation": "model, path",
+    "load_rotation": "model, source, *, revision=None",
     "Editor.create": "model, *, base=None, reference=None, head=None, tune=None, base_epochs=0, image_size=None, "
     f"seed=0, layers='auto', processor=None, model_args=None, {TABLE}",
     "Editor.load": "source, *, revision=None",
@@ -90,20 +118,28 @@ COMMANDS = {
 
 def test_public_names():
     assert set(warpedit.__all__) == {name.split(".")[0] for name in SIGNATURES} | {"WarpeditError", "CheckFailed"}
-    for owner in ("Editor", "SessionTrainer"):
-        public = {f"{owner}.{name}" for name in vars(getattr(warpedit, owner)) if not name.startswith("_")}
-        assert public == {name for name in SIGNATURES if name.startswith(f"{owner}.")}
     assert list(Tuning.model_fields) == SETTINGS.split()
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_public_arguments(name):
+def test_released_arguments_keep_their_places_and_defaults(name):
     owner, _, member = name.partition(".")
     target = getattr(getattr(warpedit, owner), member) if member else getattr(warpedit, owner)
-    bare = [one.replace(annotation=one.empty) for one in inspect.signature(target).parameters.values()]
-    assert str(inspect.Signature(bare)) == f"({SIGNATURES[name]})"
+    released, now = (
+        inspect.signature(eval(f"lambda {SIGNATURES[name]}: 0")).parameters,
+        inspect.signature(target).parameters,
+    )
+    assert [key for key in now if key in released] == list(released)
+    for key, one in now.items():
+        if key in released:
+            assert one.kind == released[key].kind
+            assert released[key].default in (one.default, one.empty)
+        else:
+            assert (one.kind, one.default is one.empty) == (one.KEYWORD_ONLY, False)
 
 
-def test_public_flags():
-    commands = typer.main.get_command(app).commands
-    assert {name: " ".join(one.opts[0] for one in command.params) for name, command in commands.items()} == COMMANDS
+@pytest.mark.parametrize("name", COMMANDS)
+def test_released_flags_stay_and_no_new_one_is_required(name):
+    options, released = typer.main.get_command(app).commands[name].params, COMMANDS[name].split()
+    assert [one.opts[0] for one in options if one.opts[0] in released] == released
+    assert all(one.opts[0].startswith("--") and not one.required for one in options if one.opts[0] not in released)

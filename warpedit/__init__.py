@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from warpedit.rotation.sampling import sample_inputs
     from warpedit.rotation.saving import load_rotation, save_rotation
     from warpedit.rotation.transform import fold_model, protect, rotate_model, rotation_summary
-    from warpedit.sessions.trainer import SessionTrainer
+    from warpedit.trainer import SessionTrainer
 
 __version__ = "0.1.0"
 
@@ -31,7 +31,7 @@ __all__ = [
 # Imported on first use, so that `import warpedit` loads no model library.
 _HOMES = {
     "Editor": "warpedit.editor",
-    "SessionTrainer": "warpedit.sessions.trainer",
+    "SessionTrainer": "warpedit.trainer",
     "fold_model": "warpedit.rotation.transform",
     "load_rotation": "warpedit.rotation.saving",
     "protect": "warpedit.rotation.transform",

@@ -18,12 +18,12 @@ _BASE, _SESSIONS = "012345", ("67", "89")
 _BASE_IMAGES, _SHOTS, _HELD_OUT = 50, 5, 60
 
 
-def run_demo(out: Path | None) -> dict[str, Any]:
+def run_demo(out: Path | None, device: str | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="warpedit-") as scratch:
         folder = out or Path(scratch)
         check_vacant(folder / "work")
         digits = _digits()
-        editor = Editor.create(_MODEL, base={d: digits[d][:_BASE_IMAGES] for d in _BASE}, image_size=96)
+        editor = Editor.create(_MODEL, base={d: digits[d][:_BASE_IMAGES] for d in _BASE}, image_size=96, device=device)
         sessions = []
         for new in ("", *_SESSIONS):
             if new:

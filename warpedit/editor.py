@@ -1,20 +1,23 @@
-"""The editor: a classifier whose classes can be added, changed and shipped."""
+"""The editor: the current version of a classifier, and a lock that changes take in turn."""
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, overload
 
-from warpedit.backbones.loading import hub_id, load_backbone
+import numpy as np
+
+from warpedit.backbones.loading import load_backbone
+from warpedit.backbones.sources import hub_id, licence
+from warpedit.classifier import results
 from warpedit.data.items import Items, class_name
-from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items
-from warpedit.editing import adding, answers, start
-from warpedit.editing.state import State, as_accuracy, now
+from warpedit.data.names import read_names
+from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
+from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
+from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
-from warpedit.records import REFERENCE_TUNING, Tuning
-from warpedit.sessions.learner import Learner
-from warpedit.store.catalogue import Catalogue
+from warpedit.sessions.processes import Processes
 from warpedit.store.history import log_entries
 from warpedit.store.workspace import Workspace
 
@@ -24,15 +27,24 @@ Location = str | os.PathLike[str]
 class Editor:
     """Make one with `Editor.create` or `Editor.load`.
 
-    Each change is a new session, numbered from 0, and a call that fails changes nothing. Nothing is written
-    to a workspace until `save`. Results are plain dicts and lists, the same as the commands' `--json`.
+    Each change is a new session, numbered from 0, and a call that fails or is interrupted changes nothing.
+    Nothing is written to a workspace until `save`. Results are plain dicts and lists, as `--json` prints them.
 
-    DATA is a folder of class folders, a parquet file, a Hub dataset id, a `datasets.Dataset`, or
-    `{"name": [images]}`. `split`, `image_column` and `label_column` say how to read a table.
+    Any thread may call any method. Changes take turns; the rest never wait, and each sees one whole session.
+    `copy.copy(editor)` is a cheap editor of its own, at the same session.
+
+    DATA is anything that docs/input.md lists, such as a folder of class folders, a table or `{"name": [inputs]}`.
+    `split`, `image_column`, `text_column` and `label_column` say how to read a table.
     """
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, version: Version) -> None:
+        self._version, self._turn = version, threading.RLock()
+
+    def __copy__(self) -> Self:
+        return type(self)(self._version)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()  # a version never changes
 
     @classmethod
     def create(
@@ -52,54 +64,70 @@ class Editor:
         split: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        text_column: str | None = None,
+        empty: bool = False,
+        weights: Any = None,
+        labels: Any = None,
+        preprocessing: Mapping[str, Any] | None = None,
+        device: Any = None,
     ) -> Self:
-        """Start from a Hub id, timm name, folder or live timm or transformers model, which is copied.
+        """Start from a Hub id, an architecture's name, a folder or a live model, which is copied.
 
         Args:
             base: Labelled DATA. Its classes replace the model's own, under a new head.
-            reference: Without `base`, unlabelled photos of what the model must go on recognising.
-            head: With `base`: "whitened" (the default), "prototype" or "gkeal".
+            reference: Without `base`, unlabelled inputs of what the model must go on recognising.
+            empty: Start with no classes at all.
+            head: With `base` or `empty`: "whitened" (the default), "prototype" or "gkeal".
             tune: "warp", "none" or "full". The default is "warp" with `base` and a linear head, else "none".
             base_epochs: Epochs of training the last blocks on `base` first.
             seed: Seeds the augmentation.
             layers: The layers to tune, as for `rotate_model`.
-            processor: The image processor of a live transformers model, if it is not the checkpoint's.
+            weights: A checkpoint file for `model`'s architecture.
+            labels: The names of the model's own classes: a list, a dict by index, or a file.
+            preprocessing: Any of `mean`, `std`, `crop` and `interpolation`, where the model's are not right.
+            processor: The image processor or tokenizer of a live transformers model, if not the checkpoint's.
             model_args: The extra arguments that a live timm model was created with.
+            device: Where the model runs. The default is CUDA if there is one, or else the CPU.
         """
-        head, tune = start.resolve_method(base is not None, reference is not None, head, tune, base_epochs)
-        columns = Columns(split, image_column, label_column)
-        photos = None if base is None else read_items(base, columns)
-        Catalogue().with_classes(photos.names if photos else [], 0)  # refuses bad names, or too many, at once
-        references = None if reference is None else read_items(reference, columns, labelled=False)
-        backbone = load_backbone(model, image_size=image_size, processor=processor, model_args=model_args)
-        tuning = REFERENCE_TUNING if photos is None else Tuning()
-        if layers != "auto":
-            tuning = tuning.model_copy(update={"layers": [layers] if isinstance(layers, str) else list(layers)})
-        learner = Learner(backbone, head=head, tune=tune, **start.within_backbone(tuning))
-        if photos is None:
-            start.own_labels(backbone)
-            given = references and start.usable(references)
-            catalogue = start.keep_classes(learner, backbone, given, seed)
-        else:
-            given = start.usable(photos)
-            catalogue = start.fit_catalogue(learner, backbone, given, base_epochs, seed)
-        skipped = len(given.skipped) if given else 0
-        return cls(start.first_session(learner, backbone, catalogue, head, hub_id(model), seed, skipped))
+        head, tune = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
+        method, processes = start.Method(head, tune, layers, base_epochs, seed), Processes(device=device)
+        if labels is not None and head != "appended":
+            raise WarpeditError("--labels names the model's own classes, which --base and --empty replace.")
+        start.check_present(base, reference)
+        how = {"image_size": image_size, "processor": processor, "model_args": model_args}
+        backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
+        data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
+        given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
+        return cls(start.begin(backbone, method, given, processes, provenance))
 
     @classmethod
-    def load(cls, source: Location, *, revision: str | None = None) -> Self:
+    def load(cls, source: Location, *, revision: str | None = None, device: Any = None) -> Self:
         """Open a workspace folder, or a Hub repo at `revision` (a tag such as "session-2")."""
+        processes = Processes(device=device)
         if is_hub_id(source):
             from warpedit.shipping.hub import pull
 
-            return cls(State.open(pull(os.fspath(source), revision)))
+            return cls(Version.open(pull(os.fspath(source), revision), processes))
         if revision is not None:
             raise WarpeditError(f"revision is for Hub repos, and {source} is a path. Use rollback(session).")
-        return cls(State.open(Workspace.open(source)))
+        return cls(Version.open(Workspace.open(source), processes))
+
+    def refresh(self, path: Location) -> None:
+        """Take what the workspace at `path` holds now, as `load` would, but without loading the backbone again."""
+        with self._turn:
+            workspace, version = Workspace.open(path), self._version
+            if workspace.manifest != version.workspace.manifest:
+                self._version = Version.open(workspace, version.plan.processes, near=version)
 
     def save(self, path: Location) -> None:
         """Write the workspace, atomically. `path` is new, empty, or holds an earlier state of this one."""
-        self._state.workspace.save(path)
+        with self._turn:
+            self._version.save(path)
+
+    @property
+    def kind(self) -> str:
+        """What the model reads: "image" or "text"."""
+        return self._version.backbone.kind
 
     def add(
         self,
@@ -111,85 +139,177 @@ class Editor:
         split: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
-    ) -> dict[str, Any]:
-        """Teach new classes, or give known ones more photos. A photo that is already counted is skipped.
+        text_column: str | None = None,
+    ) -> results.AddReport:
+        """Teach new classes, or give known ones more examples. One that is already counted is skipped.
 
-        Forgetting is measured on the labelled photos in `check`. If the old classes lose more than
-        `max_drop` points there, `CheckFailed` is raised. With `dry_run`, only the report is made.
+        Forgetting is measured on the labelled DATA in `check`. If the old classes lose more than `max_drop`
+        points there, `CheckFailed` is raised. With `dry_run`, only the report is made.
         """
-        photos = read_items(data, Columns(split, image_column, label_column))
-        held_out = None if check is None else _held_out(check, None, image_column, label_column)
-        return adding.add(self._state, photos, held_out, max_drop, dry_run)
+        items = read_items(data, Columns(split, image_column, label_column, text_column), kind=self.kind)
+        held_out = self._held_out(check, None, image_column, label_column, text_column)
+        with self._turn:
+            self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run)
+        return report
+
+    def forget(self, examples: Any) -> results.Correction:
+        """Take back examples, each named by its id or by the input itself. A class goes with its last one."""
+        with self._turn:
+            self._version, report = correcting.forget(self._version, examples)
+        return report
+
+    def move(self, examples: Any, to: str) -> results.Correction:
+        """Put examples in the class `to`, which is made if it is not there."""
+        with self._turn:
+            self._version, report = correcting.move(self._version, examples, to)
+        return report
+
+    def merge(self, name: str, into: str) -> results.Correction:
+        """Give all of one class's examples to another, which keeps its id and name."""
+        with self._turn:
+            self._version, report = correcting.merge(self._version, name, into)
+        return report
 
     def remove(self, name: str) -> None:
         """Retire a class. Its id is never used again. Write "#12" to name a class by its id."""
-        state = self._state
-        row = state.catalogue.row(class_name(name))
-        summary, catalogue = f"Removed {state.catalogue.names[row]}", state.catalogue.without(row)
-        with state.transaction():
-            state.catalogue, state.learner.head = catalogue, state.head.without(row)
-            state.make_calibration_stale()
-            state.commit("remove", summary)
-        answers.warn_if_stale(state)
+        with self._turn:
+            self._version = correcting.remove(self._version, name)
 
     def rename(self, old: str, new: str) -> None:
-        state = self._state
-        row = state.catalogue.row(class_name(old))
-        summary = f"Renamed {state.catalogue.names[row]} to {class_name(new)}"
-        catalogue = state.catalogue.renamed(row, class_name(new))
-        with state.transaction():
-            state.catalogue = catalogue
-            state.commit("rename", summary)
+        with self._turn:
+            self._version = correcting.rename(self._version, old, new)
 
     def rollback(self, session: int) -> None:
         """Make the state after `session` current again. That is a new session, so it can be undone too."""
-        workspace = self._state.workspace
-        earlier, latest = workspace.session(session), workspace.current
-        if earlier is latest:
-            return
-        for stored in workspace.manifest.files([earlier]).values():
-            workspace.files.verified(stored)
-        changes = {"number": latest.number + 1, "next_id": latest.next_id, "created": now(), "report": None}
-        changes |= {"action": "rollback", "summary": f"Rolled back to session {session}"}
-        with self._state.transaction():
-            self._state.checkout(earlier)
-            workspace.append(earlier.model_copy(update=changes))
+        with self._turn:
+            self._version = self._version.restored(session)
+
+    def prune(self, keep: int) -> results.Pruned:
+        """Drop all but the last `keep` sessions' files, with any example that only those had. `save` deletes them."""
+        with self._turn:
+            self._version, report = correcting.prune(self._version, keep)
+        return report
+
+    def rebuild(
+        self,
+        model: Any,
+        data: Any,
+        *,
+        allow_missing: bool = False,
+        reference: Any = None,
+        base_epochs: int | None = None,
+        image_size: int | None = None,
+        processor: Any = None,
+        model_args: dict[str, Any] | None = None,
+        weights: Any = None,
+        labels: Any = None,
+        preprocessing: Mapping[str, Any] | None = None,
+        split: str | None = None,
+        image_column: str | None = None,
+        text_column: str | None = None,
+    ) -> results.Rebuilt:
+        """Learn the present classes again, with their ids and names, from the examples that `data` holds.
+
+        They are found by their content, whatever their names or labels there. `model` is as for `create`, or None
+        for the weights that the workspace started with. It is a session, so it can be rolled back.
+        """
+        how = {"image_size": image_size, "processor": processor, "model_args": model_args}
+        how |= {"preprocessing": preprocessing}
+        if model is None and any(one is not None for one in (*how.values(), weights, labels, base_epochs)):
+            raise WarpeditError("Those options are for a new model. Name it with --model.")
+        columns, kind = Columns(split, image_column, None, text_column), self.kind
+        items = read_items(data, columns, kind=kind, labelled=False)
+        references = None if reference is None else read_items(reference, kind=kind, labelled=False)
+        with self._turn:
+            version, backbone, provenance = self._version, None, dict[str, Any]()
+            found, missing = rebuilding.located(version, items, allow_missing)
+            if model is not None:
+                backbone, provenance = _load(model, weights, labels, **how)
+                if size := rebuilding.inherited_size(version.origin.backbone, backbone, image_size):
+                    backbone, provenance = _load(model, weights, labels, **how | {"image_size": size})
+            self._version = version = rebuilding.rebuild(version, found, backbone, references, base_epochs, provenance)
+        session = version.session
+        return {"session": session.number, "summary": session.summary, "examples": len(found), "missing": missing}
 
     def calibrate(
         self,
-        data: Any,
+        data: Any = None,
         *,
         reject_rate: float = 0.05,
         split: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        text_column: str | None = None,
+        negatives: Any = None,
     ) -> dict[str, Any]:
-        """Fit a temperature, and an "unknown" threshold that rejects `reject_rate` of these held-out photos."""
-        return answers.calibrate(self._state, _held_out(data, split, image_column, label_column), reject_rate)
+        """Fit a temperature, and a threshold for "unknown" that rejects `reject_rate` of known inputs.
 
-    def predict(self, images: Any, *, top: int = 5) -> list[dict[str, Any]]:
-        """`{"input", "label", "score", "top"}` for each path, PIL image or photo in a folder, in order.
-
-        `label` is None when a calibrated model rejects the photo as unknown.
+        It is fitted on held-out DATA, or without any on the examples, each left out in turn. `negatives` are
+        unlabelled inputs that should be unknown.
         """
-        if isinstance(images, (list, tuple)) and not images:
-            return []
-        images = [images] if isinstance(images, str) else images  # a string here is never a Hub id
-        return answers.predict(self._state, read_items(images, labelled=False, usual=HELD_OUT_SPLITS), top)
+        known = self._held_out(data, split, image_column, label_column, text_column)
+        columns = Columns(None, image_column, None, text_column)
+        strangers = None if negatives is None else read_items(negatives, columns, kind=self.kind, labelled=False)
+        with self._turn:
+            self._version, report = calibrating.calibrate(self._version, known, strangers, reject_rate)
+        return report
+
+    @overload
+    def predict(
+        self, images: Any, *, top: int = 5, explain: int = 0, on_error: Literal["raise"] = "raise"
+    ) -> list[results.Prediction]: ...
+
+    @overload
+    def predict(
+        self, images: Any, *, top: int = 5, explain: int = 0, on_error: str
+    ) -> list[results.Prediction | results.Failure]: ...
+
+    def predict(self, images: Any, *, top: int = 5, explain: int = 0, on_error: str = "raise") -> Any:
+        """`{"input", "label", "score", "top", "familiarity"}` for each photo or sentence, in order.
+
+        `label` is None when a calibrated model does not know the input. `explain` adds that many of the
+        `"nearest"` examples. With `on_error="report"`, an unreadable input gets `{"input", "error"}`.
+        """
+        return list(self.iter_predict(images, top=top, explain=explain, on_error=on_error))
+
+    def iter_predict(
+        self, images: Any, *, top: int = 5, explain: int = 0, on_error: str = "raise"
+    ) -> Iterator[results.Prediction | results.Failure]:
+        """`predict`, an answer at a time and in bounded memory, all from the session at which it was called."""
+        return answers.predictions(self._version, stream_items(images, kind=self.kind), top, explain, on_error)
+
+    def embed(self, images: Any) -> np.ndarray:
+        """The features that the head reads, as a float32 array with a row for each input."""
+        return answers.embed(self._version, stream_items(images, kind=self.kind))
 
     def evaluate(
-        self, data: Any, *, split: str | None = None, image_column: str | None = None, label_column: str | None = None
-    ) -> dict[str, Any]:
-        """Top-1 accuracy over all classes, matched by name. Base classes are those of session 0."""
-        return answers.evaluate(self._state, _held_out(data, split, image_column, label_column))
+        self,
+        data: Any,
+        *,
+        split: str | None = None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+        text_column: str | None = None,
+    ) -> results.Evaluation:
+        """Top-1 accuracy over all classes, matched by name, with the mistakes. Base classes are those of session 0."""
+        columns = Columns(split, image_column, label_column, text_column)
+        return measuring.evaluate(self._version, read_items(data, columns, kind=self.kind, usual=HELD_OUT_SPLITS))
 
-    def classes(self) -> list[dict[str, Any]]:
+    def confusions(self) -> list[results.Confusion]:
+        """Which classes are taken for which, worst first, judged on the examples with each left out in turn."""
+        return measuring.confusions(self._version.snapshot)
+
+    def classes(self) -> list[results.ClassInfo]:
         """`{"id", "name", "session", "examples"}` for each class, in the order of the exported outputs."""
-        return self._state.catalogue.describe()
+        return self._version.snapshot.catalogue.describe()
 
-    def log(self) -> list[dict[str, Any]]:
+    def examples(self, name: str | None = None) -> list[results.ExampleInfo]:
+        """`{"id", "label", "session", "source"}` for each example of one class or of all, oldest first."""
+        return correcting.listed(self._version.snapshot, None if name is None else class_name(name))
+
+    def log(self) -> list[results.LogEntry]:
         """One record for each session, oldest first."""
-        return log_entries(self._state.workspace)
+        return log_entries(self._version.workspace)
 
     def report(
         self,
@@ -199,32 +319,38 @@ class Editor:
         split: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        text_column: str | None = None,
     ) -> None:
-        """Write a self-contained HTML page. With `data`, every session is measured on those photos."""
-        from warpedit.editing.review import report_page
+        """Write a self-contained HTML page. With `data`, every session is measured on it."""
+        from warpedit.editing.review import write_report
 
-        path = Path(out).expanduser()
-        if path.suffix.lower() not in (".html", ".htm"):
-            raise WarpeditError(f"The report is a web page. End its name in .html, unlike {out}.")
-        page = report_page(self._state, None if data is None else _held_out(data, split, image_column, label_column))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
+        write_report(self._version, out, self._held_out(data, split, image_column, label_column, text_column))
 
-    def export(self, out: Location, *, format: str = "stock") -> None:
-        """Write an ordinary model: "stock" for timm or transformers, or "onnx". It is reloaded and compared."""
+    def export(self, out: Location, *, format: str = "stock", int8: bool = False) -> dict[str, Any]:
+        """Write an ordinary model: "stock" for its own library, "onnx", or "app". It is reloaded and compared."""
         from warpedit.editing import shipping
 
-        shipping.export(self._state, out, format)
+        return shipping.export(self._version, out, format, int8)
 
-    def push_to_hub(self, repo: str, *, private: bool = True, data: Any = None) -> dict[str, Any]:
-        """Upload each session that `repo` lacks as a commit tagged `session-N`.
+    def push_to_hub(
+        self, repo: str, *, private: bool = True, data: Any = None, model_only: bool = False, last_only: bool = False
+    ) -> dict[str, Any]:
+        """Upload each session that `repo` lacks as a commit tagged `session-N`, or with `last_only` just the last.
 
-        With `data`, the model card states the accuracy on those photos. No photo is uploaded.
+        With `data`, the model card states the accuracy on it. No input or file name is uploaded, but the state
+        has a vector for each example. `model_only` sends the export and its card without the state.
         """
         from warpedit.editing import shipping
 
-        return shipping.push(self._state, repo, private, None if data is None else as_accuracy(self.evaluate(data)))
+        version, held_out = self._version, self._held_out(data)
+        accuracy = as_accuracy(measuring.evaluate(version, held_out)) if held_out else None
+        return shipping.push(version, repo, private, accuracy, model_only, last_only)
+
+    def _held_out(self, data: Any, *columns: str | None) -> Items | None:
+        return None if data is None else read_items(data, Columns(*columns), kind=self.kind, usual=HELD_OUT_SPLITS)
 
 
-def _held_out(data: Any, split: str | None, image_column: str | None, label_column: str | None) -> Items:
-    return read_items(data, Columns(split, image_column, label_column), usual=HELD_OUT_SPLITS)
+def _load(model: Any, weights: Any, labels: Any, **how: Any) -> tuple[Any, dict[str, Any]]:
+    """The backbone, and what a workspace records of where it came from."""
+    backbone = load_backbone(model, weights=weights, labels=None if labels is None else read_names(labels), **how)
+    return backbone, {"model": hub_id(model), "licence": licence(model)}

@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from warpedit.errors import WarpeditError, listing
 
-HeadName = Literal["prototype", "whitened", "gkeal", "appended"]
 TuneMode = Literal["warp", "none", "full"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -85,10 +84,13 @@ PAPER_TUNING = Tuning(
 )
 
 
+MOST_EPOCHS = 10_000
+
+
 class BaseTraining(Record):
     """Training on the base classes. The defaults are the WaRP paper's."""
 
-    epochs: int = Field(ge=0, le=10_000)
+    epochs: int = Field(ge=0, le=MOST_EPOCHS)
     optimizer: Literal["sgd", "adam", "muon"] = "sgd"  # with "adam", lr is relative to each layer's weights
     lr: float = Field(default=0.1, gt=0)
     weight_decay: float = Field(default=5e-4, ge=0)
@@ -115,7 +117,7 @@ class ClassEntry(Record):
     examples: int = 0
     builtin: bool = False
     aliases: list[str] = []
-    photos: list[str] = []  # content hashes
+    former: list[str] = []  # names that it had, or that were merged into it
 
 
 class Calibration(Record):

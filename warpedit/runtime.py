@@ -1,10 +1,14 @@
 """How a model is run: its mode, its device and its precision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+
+from warpedit.errors import WarpeditError
 
 
 @contextmanager
@@ -35,12 +39,58 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """CUDA where there is one, or else the CPU. Other accelerators lack operations, so they must be asked for."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # each backend fails in its own way
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise WarpeditError(f"The device {name!r} cannot be used: {reason}. Try cpu, cuda or cuda:1.") from error
+    return torch.device(name)
+
+
+class _Exact:
+    """The precision settings belong to the process, so the first thread in sets them and the last restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._before: list[tuple[Any, str, Any]] = []
+
+    def enter(self) -> None:
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        settings: list[tuple[Any, str, Any]] = [(cudnn, "allow_tf32", False), (matmul, "allow_tf32", False)]
+        if hasattr(cudnn, "conv"):  # where torch has these, reading the older ones can raise
+            settings = [(cudnn.conv, "fp32_precision", "ieee"), (matmul, "fp32_precision", "ieee")]
+        with self._lock:
+            if not self._inside:
+                self._before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
+                for setting in settings:
+                    setattr(*setting)
+            self._inside += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._inside -= 1
+            for setting in () if self._inside else self._before:
+                setattr(*setting)
+
+
+_EXACT = _Exact()
+
+
 @contextmanager
-def exact_float32() -> Iterator[None]:
-    """Stop cuDNN from rounding convolutions to TF32, which would set predictions apart from the export's."""
-    cudnn = torch.backends.cudnn
-    with cudnn.flags(cudnn.enabled, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False):
+def exact_float32(device: torch.device) -> Iterator[None]:
+    """Stop CUDA from rounding products to TF32, which would set predictions apart from the export's."""
+    if device.type != "cuda":
         yield
+        return
+    _EXACT.enter()
+    try:
+        yield
+    finally:
+        _EXACT.leave()
 
 
 def full_precision(device: torch.device) -> torch.autocast:

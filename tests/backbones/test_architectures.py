@@ -9,8 +9,9 @@ from torch import nn
 from tests.builders import BASE, PROBES, photos, scores, tiny_timm
 from warpedit import Editor, WarpeditError, rotate_model
 from warpedit.backbones.loading import load_backbone
-from warpedit.sessions.learner import Learner
-from warpedit.sessions.samples import LoaderSamples
+from warpedit.editing.start import Method
+from warpedit.sessions.encoder import Cache
+from warpedit.sessions.processes import Processes
 
 TRANSFORMER = {"embed_dim": 24, "depth": 3, "num_heads": 2}
 TIMM = {
@@ -90,7 +91,7 @@ def test_the_prefix_cache_skips_the_stem(name):
     model, options = build(name)
     backbone = load_backbone(model, image_size=28 if name.startswith("eva") else 32, **options)
     pixels = backbone.probe(4)
-    encoder = Learner(backbone, precision="float32").prepare(LoaderSamples([(pixels, torch.arange(4))]))
+    encoder = Method("whitened", "full").plan(backbone, Processes(device="cpu")).reader(backbone, Cache(), exact=True)
     records, expected = encoder.prefix.record(pixels), backbone(pixels)
     next(module for module in backbone.modules() if isinstance(module, nn.Conv2d)).weight.fill_(torch.nan)
     torch.testing.assert_close(

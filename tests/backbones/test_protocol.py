@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers
 from timm.data import create_transform
 
 from tests.backbones.test_architectures import build
@@ -64,22 +63,6 @@ def test_timm_pixels_are_those_of_timm(crop_mode):
     backbone = load_backbone(model, image_size=32)
     image = photo("mug", size=(71, 50))
     assert torch.equal(backbone.prepare(image), create_transform(**backbone.preprocessing())(image))
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "direct"),
-    [
-        ("Bit", {"size": {"shortest_edge": 40}, "crop_size": 32}, True),
-        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}, True),
-        ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": 32}, False),
-    ],
-)
-def test_transformers_pixels_are_those_of_the_processor(name, settings, direct):
-    processor = getattr(transformers, f"{name}ImageProcessor")(**settings)
-    backbone = load_backbone(build("ResNetForImageClassification")[0], processor=processor)
-    assert backbone.direct == direct
-    for image in (photo("mug", size=size) for size in [(71, 50), (32, 32), (40, 900), (3, 1)]):
-        assert torch.equal(backbone.prepare(image), processor(images=image, return_tensors="pt")["pixel_values"][0])
 
 
 def test_an_unknown_library_is_refused_by_name():

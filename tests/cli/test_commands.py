@@ -8,7 +8,7 @@ import pytest
 from tests.builders import BASE, contents, photo, photos
 from warpedit import Editor
 
-ODD = ["007", "7", "NA", "Café crème", "<b>x</b>", "=1+1", "[red]y[/red] :smile:", "\x1b[31mz", "{{ 1 + 1 }}"]
+ODD = ["007", "7", "NA", "Café crème", "<b>x</b>", "=1+1", "[red]y[/red] :smile:", "\u202ez", "{{ 1 + 1 }}"]
 
 
 def test_a_week_in_a_catalogue(cli, tmp_path, folders, model_folder):
@@ -27,12 +27,12 @@ def test_a_week_in_a_catalogue(cli, tmp_path, folders, model_folder):
 
     assert cli("classes", work, "--json").json[-1] == {"id": 3, "name": "mug", "session": 1, "examples": 5}
     record = cli("evaluate", work, held_out, "--json").json
-    assert list(record) == ["count", "accuracy", "base_accuracy", "novel_accuracy", "harmonic_mean", "per_class"]
+    assert list(record)[:6] == ["count", "accuracy", "base_accuracy", "novel_accuracy", "harmonic_mean", "per_class"]
     assert "100.0%" in cli("evaluate", work, held_out).out
     answers = cli("predict", work, held_out / "mug", held_out / "apple" / "0.png", "--json").json
     assert [one["label"] for one in answers] == ["mug"] * 4 + ["apple"]
     assert (list(answers[0]), answers[0]["input"]) == (
-        ["input", "label", "score", "top"],
+        ["input", "label", "score", "top", "familiarity"],
         str(held_out / "mug" / "0.png"),
     )
 
@@ -63,6 +63,17 @@ def test_a_failed_check_reports_and_exits_non_zero(cli, work, folders):
         ("init work --model ./modle", "already a workspace"),
         ("init new --model x --tune warp", "--reference"),
         ("init new --model x --head linear", "linear"),
+        ("init new --model x --empty --tune warp", "--base"),
+        ("init new --model x --base work --seed 99999999999999999999", "64 bits"),
+        ("init new --model x --base work --base-epochs 99999999", "10,000"),
+        ("init new --model x --base work --labels names.txt", "--labels"),
+        ("predict work . --device abacus", "'abacus' cannot be used"),
+        ("predict work . --csv --json", "Choose one"),
+        ("add work a.png b.png", "--class"),
+        ("rename work apple \x1b[31m", "control character"),
+        ("forget work 0123456789ab", "No such example"),
+        ("merge work apple --into apple", "itself"),
+        ("rebuild work work --image-size 64", "--model"),
         ("add wrok photos", "No such folder: wrok"),
         ("add work ./phtoos", "No such folder"),
         ("add . work", "not a workspace"),
@@ -89,8 +100,8 @@ def test_odd_names_stay_text_everywhere(cli, work, tmp_path):
     editor.save(work)
     assert [one["name"] for one in cli("classes", work, "--json").json[3:]] == ODD
     for outcome in (cli("classes", work).out, cli("log", work).out, cli("remove", work, "\x1b[31m[b]").err):
-        assert "\x1b" not in outcome
-    assert all(name in cli("classes", work).out for name in [*ODD[:7], "\\x1b[31mz"])
+        assert not {"\x1b", "\u202e"} & set(outcome)
+    assert all(name in cli("classes", work).out for name in [*ODD[:7], "\\u202ez"])
     editor.export(tmp_path / "out")
     assert [one["name"] for one in Editor.create(tmp_path / "out").classes()[3:]] == ODD
     editor.report(tmp_path / "report.html", data={name: [photo("apple", 50)] for name in ODD[1:]})
@@ -133,9 +144,9 @@ def test_looking_at_a_workspace_loads_no_model_library(work):
 
 
 def test_predict_loads_no_basis(cli, work, folders, monkeypatch):
-    from warpedit.store.workspace import Files
+    from warpedit.store.files import Files
 
     read, roles = Files.read, []
     monkeypatch.setattr(Files, "read", lambda self, one: roles.append(one.name.split("-")[0]) or read(self, one))
     assert cli("predict", work, folders("new")).code == 0
-    assert set(roles) == {"model", "start", "classes", "head"}
+    assert set(roles) == {"model", "start", "state", "classifier"}

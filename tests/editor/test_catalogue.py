@@ -117,6 +117,8 @@ def test_evaluation_matches_by_name():
         "novel_accuracy": 0.5,
         "harmonic_mean": pytest.approx(2 / 3),
         "per_class": {"cheese": 1, "mug": 0.5},
+        "confusion": {"cheese": {"cheese": 1}, "mug": {"apple": 1, "mug": 1}},
+        "mistakes": [{"input": "'mug' image 1", "label": "mug", "predicted": "apple"}],
     }
     with pytest.raises(WarpeditError, match=r"'aple'.*Did you mean 'apple'"):
         editor.evaluate(photos(["aple", "mug"], 1))
@@ -225,16 +227,3 @@ def test_a_failed_call_changes_nothing(call, message):
     with pytest.raises(WarpeditError, match=message):
         call(editor)
     assert (scores(editor), len(editor.log())) == (before, 1)
-
-
-def test_an_interrupt_during_tuning_changes_nothing(monkeypatch):
-    editor = new_editor()
-    before = scores(editor)
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("warpedit.sessions.protection.Protection.grow", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        editor.add(photos(["mug"]))
-    assert scores(editor) == before

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
+from warpedit.classifier.metrics import calibration_error, fit_temperature
 from warpedit.heads import AppendedHead, GkealHead, PrototypeHead, WhitenedHead
+from warpedit.heads.scatter import Precision, with_rows
 from warpedit.heads.statistics import fit_scale, folds
-from warpedit.sessions.metrics import calibration_error, fit_temperature, leave_one_out
 
 WIDTH = 16
 MEANS = torch.randn(300, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -40,14 +41,54 @@ def test_sessions_and_order_do_not_matter(kind):
     assert (at_once.logits(test[:, 0]).argmax(1) == truth).float().mean() > 0.85
 
 
+def of(kind, features, labels):
+    return kind.of(features, labels, None, labels >= 0)
+
+
 @every_head
 @pytest.mark.parametrize("count", [1, 5])
 def test_one_photo_or_five_identical_ones_give_a_finite_class_that_wins(kind, count):
-    head = started(kind).updated(MEANS[8].repeat(count, 6, 1), torch.full((count,), 8))
+    shots, (features, labels) = (MEANS[8].repeat(count, 6, 1), torch.full((count,), 8)), sample(range(8), 12)
+    if kind is AppendedHead:
+        head = started(kind).updated(*shots)
+    else:
+        head = of(kind, torch.cat([features, shots[0]]), torch.cat([labels, shots[1]]))
     logits = head.logits(MEANS[:9])
     assert logits.isfinite().all()
-    # Ridge regression weighs evidence, and one photo is too little against classes of twelve.
-    assert logits.argmax(1).tolist() == list(range(9)) or (kind, count) == (GkealHead, 1)
+    assert logits.argmax(1).tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, GkealHead])
+@pytest.mark.parametrize("views", [1, 6])
+def test_one_photo_a_class_gives_modest_scores(kind, views):
+    features, labels = sample(range(10), 1, views)
+    for head in (of(kind, features, labels), kind.fit(features, labels)):
+        assert head.logits(sample(range(10), 5)[0][:, 0]).softmax(1).amax(1).median() < 0.8
+        assert head.logits(MEANS[10:60]).softmax(1).amax(1).median() < 0.5
+        assert head.logits(features[:, 0]).argmax(1).tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_scatter_inverts_alike_as_rows_and_as_a_matrix(rows):
+    factor = torch.randn(rows, WIDTH).double()
+    scatter = with_rows(with_rows(factor[:0], factor[:2]), factor[2:])
+    assert len(scatter) == min(rows, WIDTH)
+    inverse = torch.linalg.inv(0.7 * factor.T @ factor + 0.2 * torch.eye(WIDTH).double())
+    precision = Precision.of(scatter, 0.7, 0.2)
+    assert_close(precision(torch.eye(WIDTH).double()), inverse)
+    assert precision.freedom() == pytest.approx(float((0.7 * factor.T @ factor @ inverse).trace()))
+
+
+@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, GkealHead])
+def test_merging_rows_equals_one_label_from_the_start(kind):
+    head, (features, labels), probes = started(kind), sample([8, 9, 10], 4), MEANS[:12]
+    rows = torch.tensor([*range(8), 9, 8, 9])
+    assert_close(
+        head.updated(features, labels).regrouped(rows, 10).logits(probes),
+        head.updated(features, rows[labels]).logits(probes),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead])
@@ -112,13 +153,15 @@ def test_references_that_show_the_new_class_do_not_silence_it():
     assert (answers == 8).float().mean() > 0.3
 
 
-def test_leave_one_out_is_what_it_says():
-    head, (features, labels) = started(PrototypeHead), sample([8], 7, views=1, noise=1.2)
-    right = [
-        head.updated(features[torch.arange(7) != i], labels[1:]).logits(features[i]).argmax() == 8 for i in range(7)
-    ]
-    assert 0 < sum(right) < 7
-    assert leave_one_out(head, features, labels) == {8: int(sum(right)) / 7}
+@pytest.mark.parametrize(("kind", "tolerance"), [(PrototypeHead, 1e-5), (GkealHead, 1e-5), (WhitenedHead, 0.01)])
+def test_left_out_logits_are_those_of_a_head_without_that_example(kind, tolerance):
+    """The whitened head's closed form keeps the count of examples and the level of shrinkage as they are."""
+    head, (features, labels) = started(kind), sample([8, 9], 4, noise=0.6)
+    others = [torch.arange(8) != index for index in range(8)]
+    expected = torch.cat([head.updated(features[rest], labels[rest]).logits(features[~rest, 0]) for rest in others])
+    counted = head.updated(features, labels)
+    assert (counted.left_out(features, labels) - expected).norm() < tolerance * expected.norm()
+    assert (counted.logits(features[:, 0]) - expected).norm() > 0.04 * expected.norm()
     assert list(folds(features[:1], labels[:1], 5)) == []
 
 

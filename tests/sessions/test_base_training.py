@@ -1,13 +1,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from torch import nn
 
 from warpedit import WarpeditError
 from warpedit.records import BaseTraining, parse
 from warpedit.sessions.base import train_base
 from warpedit.sessions.base_loss import BaseLoss, find_other_view
+from warpedit.sessions.processes import Processes
 
 LABELS = torch.arange(48) % 3
 IMAGES = torch.randn(51, 3, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -23,7 +23,7 @@ def trained(draw=draw, checkpoint=None, **settings):
     model = nn.Sequential(nn.Conv2d(3, 16, 4), nn.BatchNorm2d(16), nn.Flatten())
     settings = BaseTraining(**{"epochs": 6, "batch_size": 16, "lr": 0.05, "cosine_scale": 16} | settings)
     weights = list(model.parameters())
-    train_base(model, draw, LABELS, settings, Accelerator(cpu=True), weights=weights, checkpoint=checkpoint)
+    train_base(model, draw, LABELS, settings, Processes(device="cpu"), weights=weights, checkpoint=checkpoint)
     return F.normalize(model.eval()(IMAGES).detach(), dim=1)
 
 

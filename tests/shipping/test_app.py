@@ -19,7 +19,7 @@ IMAGES = [*PROBES, *(photo(name, 50, size) for name in BASE for size in [(7, 5),
 
 
 def ship(editor, out, format="app", int8=False):
-    return export(_shipment(editor._state, 0), out, format, lambda folder: None, int8)
+    return export(_shipment(editor._version), out, format, lambda folder: None, int8)
 
 
 def answers(model):

@@ -67,14 +67,14 @@ def test_a_full_disk_at_any_write_changes_nothing(work, folders, cli, monkeypatc
             break
         assert "No space left" in outcome.err
         assert contents(work) == before
-    assert allowed == 6  # five state files and the manifest
+    assert allowed == 8  # six state files, the file names and the manifest
     assert Editor.load(work).classes()[-1]["examples"] == 5
 
 
 def test_an_interrupted_init_can_be_run_again(work):
     (work / "warpedit.json").unlink()
     new_editor("prototype").save(work)
-    assert len(list((work / "state").glob("head-*"))) == 1
+    assert len(list((work / "state").glob("classifier-*"))) == 1
 
 
 @pytest.mark.parametrize("damage", ["truncate", "alter", "delete"])
@@ -82,8 +82,10 @@ def test_a_damaged_file_is_named(tmp_path, damage):
     editor, work = new_editor(), tmp_path / "work"
     editor.add(photos(["mug"]))
     editor.save(work)
+    shutil.rmtree(work / "local")
     files = contents(work)
-    assert {Path(name).name.split("-")[0] for name in files} >= {"start", "bases", "masks", "tuned", "head"}
+    roles = {"start", "bases", "masks", "change", "classifier", "examples", "state"}
+    assert {Path(name).name.split("-")[0] for name in files} >= roles
     for name, data in files.items():
         middle = data.index(b"mug") if name == "warpedit.json" else len(data) // 2
         altered = data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]

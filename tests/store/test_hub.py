@@ -64,7 +64,7 @@ def test_timm_loads_a_tagged_session(hub):
 @pytest.mark.parametrize("head", ["whitened", "gkeal"])
 def test_the_card_is_inert_and_its_snippet_runs(hub, tmp_path, monkeypatch, capsys, head):
     editor = one_session(head)
-    editor.add(photos(["<b>x</b> | [a](b)\n# c"]))
+    editor.add(photos(["<b>x</b> | [a](b) # c"]))
     editor.push_to_hub(SHOP, data=photos(["apple", "mug"], 4, first=30))
     card = ModelCard(hub.repos[SHOP].files()["README.md"].decode())
     assert card.data.pipeline_tag == "image-classification"

@@ -32,17 +32,21 @@ def redescribe(work, change):
         change(description := json.loads(data))
         return json.dumps(description).encode()
 
-    rewrite(work, lambda content: swap(work, content["setup"]["description"], edit))
+    def both(content):
+        swap(work, content["setups"][0]["description"], edit)
+        content["sessions"][0]["files"][0] = content["setups"][0]["description"]
+
+    rewrite(work, both)
 
 
 @pytest.mark.parametrize("name", ["../outside.json", "/outside.json", "head-0123456789abcdef.pkl", "a\\b.json"])
 def test_a_manifest_cannot_name_a_path(work, name):
-    rewrite(work, lambda content: content["sessions"][0]["head"].update(name=name))
-    with pytest.raises(WarpeditError, match=r"head\.name"):
+    rewrite(work, lambda content: content["sessions"][0]["files"][-1].update(name=name))
+    with pytest.raises(WarpeditError, match=r"files\.\d\.name"):
         Editor.load(work)
 
 
-@pytest.mark.parametrize("pattern", ["state", "state/head-*", "warpedit.json"])
+@pytest.mark.parametrize("pattern", ["state", "local", "state/classifier-*", "warpedit.json"])
 def test_links_out_of_the_folder_are_refused(work, tmp_path, pattern):
     (inside,) = work.glob(pattern)
     inside.symlink_to(inside.rename(tmp_path / "outside"))
@@ -109,9 +113,12 @@ def test_settings_that_name_code_are_ignored_and_not_exported(vit_work, loopback
 
 def test_a_head_that_does_not_fit_is_refused(work):
     def narrow(data):
-        return safetensors.torch.save(safetensors.torch.load(data) | {"sums": torch.ones(3, 2).double()})
+        return safetensors.torch.save(safetensors.torch.load(data) | {"head.weight": torch.ones(3, 2)})
 
-    rewrite(work, lambda content: swap(work, content["sessions"][0]["head"], narrow))
+    def classifier(content):
+        return next(one for one in content["sessions"][0]["files"] if one["name"].startswith("classifier"))
+
+    rewrite(work, lambda content: swap(work, classifier(content), narrow))
     with pytest.raises(WarpeditError, match="does not fit"):
         Editor.load(work)
 
@@ -120,5 +127,7 @@ def test_tuned_layers_are_found_after_a_library_renames_them(tmp_path, work):
     editor = Editor.load(work)
     editor.add(photos(["mug"]))
     editor.save(work)
-    rewrite(work, lambda content: [layer.update(name=f"old.{layer['name']}") for layer in content["setup"]["layers"]])
+    rewrite(
+        work, lambda content: [layer.update(name=f"old.{layer['name']}") for layer in content["setups"][0]["layers"]]
+    )
     assert scores(Editor.load(work)) == scores(editor)

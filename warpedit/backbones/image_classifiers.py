@@ -7,7 +7,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -15,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from warpedit.backbones import transformers_files as files
-from warpedit.backbones.backbone import Backbone, in_words, last_linear, probe_pictures
+from warpedit.backbones.backbone import Backbone, in_words, last_linear
 from warpedit.backbones.fitting import Mismatch
 from warpedit.backbones.guards import check_numbers
 from warpedit.backbones.options import Options
@@ -32,7 +31,7 @@ class TransformersBackbone(Backbone):
 
     def __init__(self, model: Any, processor: Any, headless: bool) -> None:
         super().__init__(model, classifiers(model), None if headless else files.own_labels(model.config))
-        self.processor, self.direct = processor, _direct_is_exact(processor)
+        self.processor = processor
         self._image_size = max(self.probe(1).shape[-2:])
 
     @property
@@ -40,7 +39,7 @@ class TransformersBackbone(Backbone):
         return self._image_size
 
     def prepare(self, image: Image.Image) -> Tensor:
-        return (_directly if self.direct else _by_call)(self.processor, image)
+        return self.processor(images=image, return_tensors="pt")["pixel_values"][0]
 
     def preprocessing(self) -> dict[str, Any]:
         return settings_of(self.processor)
@@ -96,7 +95,7 @@ def finished(model: Any, headless: bool, processor: Any, options: Options) -> Tr
         model = _resampled(model, options.image_size)
     backbone = TransformersBackbone(model, processor, headless)
     if options.preprocessing:
-        return TransformersBackbone(model, _overridden(processor, options.preprocessing, backbone.image_size), headless)
+        backbone.processor = _overridden(processor, options.preprocessing, backbone.image_size)
     return backbone
 
 
@@ -135,31 +134,6 @@ def colours(settings: dict[str, Any]) -> tuple[str, Any, Any]:
     """A processor's interpolation, mean and standard deviation."""
     mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0] * 3, [1] * 3)
     return Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower(), mean, std
-
-
-def _by_call(processor: Any, image: Image.Image) -> Tensor:
-    return processor(images=image, return_tensors="pt")["pixel_values"][0]
-
-
-def _directly(processor: Any, image: Image.Image) -> Tensor:
-    """The usual steps of a processor, without its checks, and resizing in the photo's own faster layout."""
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    more = {"crop_pct": processor.crop_pct} if hasattr(processor, "crop_pct") else {}
-    pixels = processor.resize(image=pixels, size=processor.size, resample=processor.resample, **more)
-    if processor.do_center_crop:
-        pixels = processor.center_crop(pixels, processor.crop_size)
-    scale = (processor.do_rescale, processor.rescale_factor, processor.do_normalize)
-    mean, std = tuple(processor.image_mean), tuple(processor.image_std)
-    return processor.rescale_and_normalize(pixels.contiguous(), *scale, mean, std)[0]
-
-
-def _direct_is_exact(processor: Any) -> bool:
-    wide = probe_pictures(1)[0]
-    try:
-        pictures = (wide, wide.resize((37, 91)))
-        return all(torch.equal(_directly(processor, one), _by_call(processor, one)) for one in pictures)
-    except Exception:  # a processor with other steps
-        return False
 
 
 def _overridden(processor: Any, overrides: Overrides, side: int) -> Any:

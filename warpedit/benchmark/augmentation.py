@@ -27,7 +27,7 @@ def _padded_crops(samples: ItemSamples) -> Draw:
         raise WarpeditError('"pad" holds every image in memory, and these pass its 4 GiB limit. Use "resized".')
     padded = black[:, 0, 0].repeat(count, size + 2 * _PAD, size + 2 * _PAD, 1)
     for index in track(range(count), "Loading base images"):
-        padded[index, _PAD:-_PAD, _PAD:-_PAD] = samples.inputs(index, [0])[0].permute(1, 2, 0)
+        padded[index, _PAD:-_PAD, _PAD:-_PAD] = samples.batch([(index, 0)])[0].permute(1, 2, 0)
 
     @lru_cache(maxsize=2)
     def moves(epoch: int) -> Tensor:
@@ -69,7 +69,7 @@ def _resized_crops(samples: ItemSamples) -> Draw:
     size = samples.backbone.image_size
 
     def one(index: int, epoch: int) -> Tensor:
-        image, dice = samples.photos[index].open(), random.Random(f"{samples.key(index)}/{epoch}")
+        image, dice = samples.items[index].open(), random.Random(f"{samples.key(index)}/{epoch}")
         area, ratio = image.width * image.height * dice.uniform(0.08, 1), (4 / 3) ** dice.uniform(-1, 1)
         width, height = min(image.width, math.sqrt(area * ratio)), min(image.height, math.sqrt(area / ratio))
         left, top = dice.uniform(0, image.width - width), dice.uniform(0, image.height - height)
@@ -92,7 +92,7 @@ def _auto_augmented(samples: ItemSamples) -> Draw:
     def one(index: int, epoch: int) -> Tensor:
         dice = random.Random(f"{samples.key(index)}/{epoch}")
         torch.default_generator.manual_seed(dice.getrandbits(32))  # torchvision takes no generator
-        image = flip(dice.choice(crops)(ImageOps.fit(samples.photos[index].open(), (size, size))))
+        image = flip(dice.choice(crops)(ImageOps.fit(samples.items[index].open(), (size, size))))
         return samples.backbone.prepare(distort(image) if dice.random() < 0.5 else image)
 
     def draw(indices: Tensor, epoch: int) -> Tensor:

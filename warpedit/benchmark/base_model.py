@@ -15,6 +15,7 @@ from warpedit.benchmark.recipe import Recipe
 from warpedit.errors import WarpeditError
 from warpedit.records import BaseTraining
 from warpedit.sessions.base import train_base
+from warpedit.sessions.processes import Processes
 from warpedit.sessions.samples import ItemSamples
 
 
@@ -46,7 +47,8 @@ def train(samples: ItemSamples, settings: BaseTraining, accelerator: Any, checkp
         AUGMENTATIONS[settings.augmentation](samples),
         samples.labels,
         settings,
-        accelerator,
+        Processes(accelerator),
+        accelerator=accelerator,
         weights=weights,
         checkpoint=checkpoint,
         seed=seed,

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_CLASSES, MAX_IMAGE_SIZE
-from warpedit.records import PAPER_TUNING, REFERENCE_TUNING, BaseTraining, HeadName, Record, TuneMode, Tuning, parse
+from warpedit.records import PAPER_TUNING, REFERENCE_TUNING, BaseTraining, Record, TuneMode, Tuning, parse
 
 _MOST_BYTES = 2**20
 Word = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
@@ -49,7 +49,7 @@ class Gkeal(Record):
 
 
 class Method(Record):
-    head: HeadName = "whitened"
+    head: Word = "whitened"
     tune: TuneMode | None = None
     paper: bool = False  # start from the WaRP paper's tuning settings, not ours
     tuning: dict[str, Any] = Field(default_factory=dict)

@@ -20,64 +20,58 @@ from warpedit.benchmark.plots import write_plots
 from warpedit.benchmark.protocol import Schedule
 from warpedit.benchmark.recipe import Recipe
 from warpedit.benchmark.results import markdown_table, summarise_draws
-from warpedit.data.items import Items, checked
+from warpedit.data.items import Item, Items, checked
 from warpedit.errors import WarpeditError
+from warpedit.runtime import choose_device
+from warpedit.sessions.processes import Processes
 from warpedit.sessions.samples import ItemSamples
+from warpedit.store.disk import write_atomically
 from warpedit.store.manifest import MANIFEST
-from warpedit.store.workspace import Workspace, write_atomically
+from warpedit.store.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
-def run_recipe(
-    recipe: Recipe,
-    data: Path,
-    out: Path,
-    *,
-    base_weights: Path | None = None,
-    splits: Path | None = None,
-    tracker: str | None = None,
-) -> dict[str, Any] | None:
-    """The contents of results.json in the first process, and None in the others."""
-    run = _Run(recipe, data, out, base_weights, splits, tracker)
-    (out / "parts").mkdir(parents=True, exist_ok=True)
-    results = {name: [run.part(name, draw) for draw in range(run.schedule.draws)] for name in recipe.methods}
-    for tracker_in_use in run.accelerator.trackers:
-        tracker_in_use.finish()
-    if not run.accelerator.is_main_process:
-        return None
-    summary = summarise_draws(recipe, results) | {"processes": run.accelerator.num_processes}
-    summary["threads"] = torch.get_num_threads()
-    write_atomically(out / "results.json", json.dumps(summary, indent=1).encode())
-    write_atomically(out / "results.md", markdown_table(recipe, summary).encode())
-    write_plots(summary, out)
-    return summary
-
-
 class _Run:
     def __init__(
-        self, recipe: Recipe, data: Path, out: Path, weights: Path | None, splits: Path | None, tracker: str | None
+        self,
+        recipe: Recipe,
+        data: Path,
+        out: Path,
+        weights: Path | None,
+        splits: Path | None,
+        tracker: str | None,
+        device: str | None,
     ) -> None:
         if weights is not None and not weights.is_file():
             raise WarpeditError(f"No such file: {weights}")
         self.recipe, self.out, self.weights = recipe, out, weights
         self.schedule = Schedule(recipe, read_corpus(recipe.data, data), splits)
-        self.old = read_old_photos(recipe.data, data) if recipe.protocol.base_classes == 0 else []
+        old = read_old_photos(recipe.data, data) if recipe.protocol.base_classes == 0 else []
+        wanted = choose_device(device)
+        if ":" in str(wanted):
+            raise WarpeditError("A run takes its GPUs from the launcher. Use --device cuda, with CUDA_VISIBLE_DEVICES.")
         try:
             # Without `cpu`, a launcher's CPU processes would each believe that they are alone.
-            self.accelerator = Accelerator(cpu=not torch.accelerator.is_available(), log_with=tracker, project_dir=out)
+            self.accelerator = Accelerator(cpu=wanted.type == "cpu", log_with=tracker, project_dir=out)
         except ValueError as error:
             raise WarpeditError(str(error)) from error
         if tracker and not self.accelerator.log_with:
             raise WarpeditError(f"The tracker {tracker!r} is not installed. Install it with pip.")
         self.accelerator.init_trackers("warpedit")
-        # Saved work is filed under everything that it depends on, so changed settings never reuse it.
+        self.backbone = base_model.build_backbone(recipe)
+        if weights:
+            base_model.load_weights(self.backbone, weights)
+        groups = (self.schedule.base, old[::2], old[1::2] + self.schedule.test)
+        self.base, self.references, self.test = (checked(Items(group)).items for group in groups)
+        # Saved work is filed under all that it depends on, by content, so that nothing stale is ever reused.
         self.base_key = _digest(
             recipe.model_dump(include={"model", "base"}),
             recipe.protocol.seed,
-            [(Path(photo.origin).name, photo.label) for photo in self.schedule.base],
-            weights and hashlib.sha256(weights.read_bytes()).hexdigest(),
+            _contents(self.base),
+            hashlib.sha256(safetensors.torch.save(self.backbone.plain_state())).hexdigest(),
         )
+        self.test_key = _digest(recipe.protocol.evaluate, _contents(self.references), _contents(self.test))
 
     def part(self, name: str, draw: int) -> dict[str, Any]:
         method, recipe = self.recipe.methods[name], self.recipe
@@ -85,8 +79,8 @@ class _Run:
             self.base_key,
             method.model_dump(exclude={"versus", "published"}),
             method.settings(recipe.paper).model_dump(),
-            [[Path(photo.origin).name for photo in shots] for shots in self.schedule.sessions(method, draw)],
-            (recipe.protocol.evaluate, len(self.schedule.test), len(self.old)),
+            [_contents(checked(Items(shots)).items) for shots in self.schedule.sessions(method, draw)],
+            self.test_key,
         )
         path = self.out / "parts" / f"{name}-{draw}-{key}.json"
         done = path.exists()
@@ -108,19 +102,17 @@ class _Run:
     @cached_property
     def experiment(self) -> Experiment:
         recipe, schedule = self.recipe, self.schedule
-        backbone, photos = base_model.build_backbone(recipe), checked(Items(schedule.base)).items
+        backbone, photos = self.backbone, self.base
         rows = {name: row for row, name in enumerate(schedule.base_names)}
         base = ItemSamples(photos, [rows[photo.label or ""] for photo in photos], backbone, recipe.protocol.seed)
-        if self.weights:
-            base_model.load_weights(backbone, self.weights)
-        elif recipe.base:
+        if recipe.base and not self.weights:
             checkpoint = self.out / "parts" / f"base-{self.base_key}.pt"
             base_model.train(base, recipe.base, self.accelerator, checkpoint, recipe.protocol.seed)
             for buffer in backbone.buffers():  # BatchNorm statistics differ between processes after the last step
                 buffer.copy_(broadcast(buffer))
             if self.accelerator.is_main_process:
                 write_atomically(self.out / "base.safetensors", safetensors.torch.save(backbone.plain_state()))
-        return Experiment(recipe, schedule, backbone, base, self.old, self.accelerator)
+        return Experiment(recipe, schedule, backbone, base, self.references, self.test, Processes(self.accelerator))
 
     def _keep(self, staging: Path) -> None:
         """An earlier run's workspace is set aside, not deleted: its owner may have added to it."""
@@ -128,6 +120,36 @@ class _Run:
         if (target / MANIFEST).exists():
             target.replace(self.out / f"workspace-{_digest(Workspace.open(target).manifest.to_bytes().decode())}")
         staging.replace(target)
+
+
+def run_recipe(
+    recipe: Recipe,
+    data: Path,
+    out: Path,
+    *,
+    base_weights: Path | None = None,
+    splits: Path | None = None,
+    tracker: str | None = None,
+    device: str | None = None,
+) -> dict[str, Any] | None:
+    """The contents of results.json in the first process, and None in the others."""
+    run = _Run(recipe, data, out, base_weights, splits, tracker, device)
+    (out / "parts").mkdir(parents=True, exist_ok=True)
+    results = {name: [run.part(name, draw) for draw in range(run.schedule.draws)] for name in recipe.methods}
+    for tracker_in_use in run.accelerator.trackers:
+        tracker_in_use.finish()
+    if not run.accelerator.is_main_process:
+        return None
+    summary = summarise_draws(recipe, results) | {"processes": run.accelerator.num_processes}
+    summary["threads"] = torch.get_num_threads()
+    write_atomically(out / "results.json", json.dumps(summary, indent=1).encode())
+    write_atomically(out / "results.md", markdown_table(recipe, summary).encode())
+    write_plots(summary, out)
+    return summary
+
+
+def _contents(photos: list[Item]) -> list[tuple[str, str | None]]:
+    return [(photo.digest, photo.label) for photo in photos]
 
 
 def _digest(*values: Any) -> str:

@@ -2,10 +2,11 @@
 
 import io
 import sys
+from collections.abc import Callable, Sequence
 
 import typer
 
-from warpedit.cli import changing, reading, research, shipping
+from warpedit.cli import changing, correcting, predicting, reading, research, shipping, starting
 from warpedit.cli.output import show_error, showing_logs
 from warpedit.errors import WarpeditError
 
@@ -16,13 +17,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for _panel, _commands in {
-    "Start": (research.demo, changing.init),
-    "Change": (changing.add, changing.remove, changing.rename, changing.calibrate, changing.rollback),
-    "Look": (reading.predict, reading.evaluate, reading.classes, reading.log, reading.report),
+_PANELS: dict[str, Sequence[Callable[..., None]]] = {
+    "Start": (research.demo, starting.init, starting.rebuild),
+    "Change": (changing.add, changing.calibrate, changing.rollback),
+    "Correct": (
+        correcting.forget,
+        correcting.move,
+        correcting.merge,
+        correcting.rename,
+        correcting.remove,
+        correcting.prune,
+    ),
+    "Answer": (predicting.predict, predicting.embed),
+    "Look": (reading.evaluate, reading.classes, reading.examples, reading.log, reading.report),
     "Ship": (shipping.export, shipping.push, shipping.pull),
     "Research": (research.run,),
-}.items():
+}
+for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
 

@@ -1,71 +1,25 @@
-"""Commands that make a session."""
+"""Commands that teach, calibrate or go back."""
 
 from collections import Counter
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from warpedit.cli.options import Data, ImageColumn, Json, LabelColumn, Split, Work
-from warpedit.cli.output import percent, say, show_json, show_table
+from warpedit.classifier.results import AddReport
+from warpedit.cli.options import Device, ImageColumn, Json, LabelColumn, Split, TextColumn, Work
+from warpedit.cli.output import percent, say, show_json, show_session, show_table
 from warpedit.cli.workspaces import edited
-from warpedit.errors import CheckFailed
-from warpedit.store.workspace import check_vacant
-
-Head = StrEnum("Head", ["whitened", "prototype", "gkeal"])
-Tune = StrEnum("Tune", ["warp", "none", "full"])
-Name = Annotated[str, typer.Argument(help="A class's name, or '#' and its id.")]
-
-
-def init(
-    work: Work,
-    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A Hub id, timm name or model folder.")],
-    base: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Labelled photos whose classes replace the model's own.")
-    ] = None,
-    reference: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Unlabelled photos of what the model must keep knowing.")
-    ] = None,
-    head: Annotated[Head | None, typer.Option(help="The head to build on --base.", show_default="whitened")] = None,
-    tune: Annotated[
-        Tune | None,
-        typer.Option(help="How sessions tune the last blocks.", show_default="warp with --base, else none"),
-    ] = None,
-    base_epochs: Annotated[int, typer.Option(min=0, help="Epochs of tuning on --base first.")] = 0,
-    image_size: Annotated[int | None, typer.Option(help="Input size in pixels.", show_default="the model's")] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the augmentation.")] = 0,
-    split: Split = None,
-    image_column: ImageColumn = None,
-    label_column: LabelColumn = None,
-    json: Json = False,
-) -> None:
-    """Create a workspace from a pretrained model."""
-    check_vacant(work)
-    from warpedit.editor import Editor
-
-    editor = Editor.create(
-        model,
-        base=base,
-        reference=reference,
-        head=head and head.value,
-        tune=tune and tune.value,
-        base_epochs=base_epochs,
-        image_size=image_size,
-        seed=seed,
-        split=split,
-        image_column=image_column,
-        label_column=label_column,
-    )
-    editor.save(work)
-    _show_session(editor.log()[-1], json)
+from warpedit.errors import CheckFailed, WarpeditError
 
 
 def add(
     work: Work,
-    data: Data,
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA", help="Labelled data, or with --class, photos, folders or sentences.")
+    ],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and change nothing.")] = False,
     check: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Labelled photos of old classes, to measure forgetting on.")
+        str | None, typer.Option(metavar="DATA", help="Labelled data of old classes, to measure forgetting on.")
     ] = None,
     max_drop: Annotated[
         float | None, typer.Option(metavar="POINTS", help="Change nothing if --check loses more than this.")
@@ -74,77 +28,79 @@ def add(
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
     json: Json = False,
+    name: Annotated[str | None, typer.Option("--class", metavar="NAME", help="The class of all these inputs.")] = None,
+    text_column: TextColumn = None,
+    device: Device = None,
 ) -> None:
-    """Teach new classes, or give known ones more photos."""
+    """Teach new classes, or give known ones more examples."""
+    if name is None and len(data) > 1:
+        raise WarpeditError(f"add takes one DATA, and got {len(data)}. To put them all in one class, add --class NAME.")
+    if name is not None and (split or (not check and (image_column or label_column or text_column))):
+        raise WarpeditError("--class takes the inputs themselves, so there is no split or column to choose.")
     show = show_json if json else _show_added
-    columns = {"split": split, "image_column": image_column, "label_column": label_column}
+    columns = {"split": split, "image_column": image_column, "label_column": label_column, "text_column": text_column}
     try:
-        with edited(work) as editor:
-            report = editor.add(data, dry_run=dry_run, check=check, max_drop=max_drop, **columns)
+        with edited(work, device) as editor:
+            report = editor.add(
+                data[0] if name is None else {name: data}, dry_run=dry_run, check=check, max_drop=max_drop, **columns
+            )
     except CheckFailed as error:
         show(error.report)
         raise
     show(report)
 
 
-def remove(work: Work, name: Name, json: Json = False) -> None:
-    """Retire a class."""
-    with edited(work) as editor:
-        editor.remove(name)
-    _show_session(editor.log()[-1], json)
-
-
-def rename(
-    work: Work, old: Name, new: Annotated[str, typer.Argument(help="Its new name.")], json: Json = False
-) -> None:
-    """Rename a class. It keeps its id."""
-    with edited(work) as editor:
-        editor.rename(old, new)
-    _show_session(editor.log()[-1], json)
-
-
 def rollback(
-    work: Work, session: Annotated[int, typer.Argument(help="A number from `log`.")], json: Json = False
+    work: Work,
+    session: Annotated[int, typer.Argument(help="A number from `log`.")],
+    json: Json = False,
+    device: Device = None,
 ) -> None:
     """Go back to the state after an earlier session. The history is kept."""
-    with edited(work) as editor:
+    with edited(work, device) as editor:
         editor.rollback(session)
-    _show_session(editor.log()[-1], json)
+    show_session(editor.log()[-1], json)
 
 
 def calibrate(
     work: Work,
-    data: Data,
-    reject_rate: Annotated[float, typer.Option(help="The share of known photos to call unknown.")] = 0.05,
+    data: Annotated[
+        str | None,
+        typer.Argument(metavar="[DATA]", help="Held-out labelled data.", show_default="the examples, left out in turn"),
+    ] = None,
+    reject_rate: Annotated[float, typer.Option(help="The share of known inputs to call unknown.")] = 0.05,
     split: Split = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
     json: Json = False,
+    negatives: Annotated[str | None, typer.Option(metavar="DATA", help="Inputs that should be unknown.")] = None,
+    text_column: TextColumn = None,
+    device: Device = None,
 ) -> None:
-    """Fit a temperature and an "unknown" threshold on held-out photos."""
-    with edited(work) as editor:
+    """Fit a temperature, and a threshold for "unknown"."""
+    with edited(work, device) as editor:
         report = editor.calibrate(
-            data, reject_rate=reject_rate, split=split, image_column=image_column, label_column=label_column
+            data,
+            reject_rate=reject_rate,
+            split=split,
+            image_column=image_column,
+            label_column=label_column,
+            text_column=text_column,
+            negatives=negatives,
         )
     if json:
         return show_json(report)
     return say(
-        f"Session {report['session']}: temperature {report['temperature']:.3f}, from {report['count']} photos.\n"
+        f"Session {report['session']}: temperature {report['temperature']:.3f}, from {report['count']} inputs.\n"
         f"Calibration error on them: {report['calibration_error_before']:.3f} before, "
         f"{report['calibration_error']:.3f} after.\n"
         f"The threshold for unknown is {report['threshold']:.3f}, which rejects {percent(report['rejected'])} of them."
     )
 
 
-def _show_session(entry: dict[str, Any], json: bool) -> None:
-    if json:
-        return show_json(entry)
-    return say(f"Session {entry['session']}: {entry['summary']}.")
-
-
-def _show_added(report: dict[str, Any]) -> None:
+def _show_added(report: AddReport) -> None:
     if not report["classes"]:
-        return say(f"Nothing to add: every photo is already counted ({report['skipped']} skipped).")
+        return say(f"Nothing to add: every input is already counted ({report['skipped']} skipped).")
     show_table(
         ["id", "class", "added", "total", "leave-one-out", "nearest"],
         (
@@ -154,15 +110,19 @@ def _show_added(report: dict[str, Any]) -> None:
     )
     forgetting, frozen = report["forgetting"], report["frozen_share"]
     if isinstance(forgetting, str):
-        say(f"Forgetting: {forgetting}. Pass --check with photos of old classes to measure it.")
+        say(f"Forgetting: {forgetting}. Pass --check with data of old classes to measure it.")
     else:
         say(
             f"Forgetting: {forgetting['drop']:.1f} points ({percent(forgetting['before'])} to "
-            f"{percent(forgetting['after'])}) on {forgetting['count']} {forgetting['measured_on']} photos."
+            f"{percent(forgetting['after'])}) on {forgetting['count']} {forgetting['measured_on']} inputs."
         )
         for (thief, owner), count in Counter((t["taken_by"], t["label"]) for t in forgetting["taken"]).most_common(5):
             say(f"  {thief} took {count} from {owner}")
-    say(f"Frozen share of the tuned weights: {'no masks in use' if frozen is None else percent(frozen)}.")
+    if frozen is None:
+        say("Frozen share of the tuned weights: no masks in use.")
+    else:
+        able = percent(report["frozen_of_freezable"])
+        say(f"Frozen share of the tuned weights: {percent(frozen)}, which is {able} of what can be frozen.")
     if report["skipped"]:
         say(f"Skipped files: {report['skipped']}.")
     return say("Nothing was saved." if report["session"] is None else f"Saved as session {report['session']}.")

@@ -5,8 +5,9 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 from rich.console import Console
@@ -16,6 +17,7 @@ from rich.table import Table
 # Control characters but newline, lone surrogates, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 5
+_MOST_LAID_OUT = 200  # rows; rich takes seconds over thousands
 
 
 def _console(stderr: bool = False) -> Console:
@@ -25,25 +27,41 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-def _inert(text: object) -> str:
+def inert(text: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: str) -> None:
-    _console().print(_inert(text), soft_wrap=True)
+    _console().print(inert(text), soft_wrap=True)
 
 
 def show_json(value: Any) -> None:
     sys.stdout.write(json.dumps(value, indent=2) + "\n")
 
 
+def show_session(entry: Mapping[str, Any], json: bool) -> None:
+    return show_json(entry) if json else say(f"Session {entry['session']}: {entry['summary']}.")
+
+
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [[_inert(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    if len(cells) > 200:  # rich takes seconds to lay out thousands of rows
-        widths = [min(60, max(map(len, column))) for column in zip(headers, *cells, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headers, *cells])
-        sys.stdout.write("\n".join(lines) + "\n")
-        return
+    """The first rows set the columns' widths, and the rest follow as they come. A failure keeps those before it."""
+    first: list[list[str]] = []
+    cells = ([inert(cell).replace("\n", "\\n") for cell in row] for row in rows)
+    try:
+        first.extend(islice(cells, _MOST_LAID_OUT + 1))
+    except BaseException:
+        if first:
+            _lay_out(headers, first)
+        raise
+    if len(first) <= _MOST_LAID_OUT:
+        return _lay_out(headers, first)
+    widths = [min(60, max(map(len, column))) for column in zip(headers, *first, strict=True)]
+    for row in chain([headers], first, cells):
+        sys.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+    return None
+
+
+def _lay_out(headers: Sequence[str], cells: list[list[str]]) -> None:
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
@@ -56,7 +74,7 @@ def show_error(error: Exception) -> None:
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    _console(stderr=True).print(_inert(f"Error: {text}"), style="red", soft_wrap=True)
+    _console(stderr=True).print(inert(f"Error: {text}"), style="red", soft_wrap=True)
 
 
 def percent(share: float | None) -> str:
@@ -78,9 +96,9 @@ class _Handler(logging.Handler):
         if progress := getattr(record, "progress", None):
             self._advance(record, *progress)
         elif record.levelno >= logging.WARNING:
-            self.console.print(_inert(f"Warning: {record.getMessage()}"), style="yellow", soft_wrap=True)
+            self.console.print(inert(f"Warning: {record.getMessage()}"), style="yellow", soft_wrap=True)
         elif record.levelno >= logging.INFO:
-            self.console.print(_inert(record.getMessage()), soft_wrap=True)
+            self.console.print(inert(record.getMessage()), soft_wrap=True)
 
     def _advance(self, record: logging.LogRecord, task: str, done: int, total: int | None) -> None:
         if not self.console.is_terminal:

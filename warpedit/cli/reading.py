@@ -1,30 +1,19 @@
 """Commands that leave the workspace as it is."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from warpedit.cli.options import Data, ImageColumn, Json, LabelColumn, Split, Work
+from warpedit.cli.options import Data, Device, ImageColumn, Json, LabelColumn, Split, TextColumn, Work
 from warpedit.cli.output import percent, say, show_json, show_table
 from warpedit.cli.workspaces import opened
-from warpedit.store.catalogue import Catalogue
-from warpedit.store.history import log_entries
+from warpedit.store.history import class_entries, log_entries
 from warpedit.store.workspace import Workspace
 
-
-def predict(
-    work: Work,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_DIR...", help="Photos, or folders of them.")],
-    top: Annotated[int, typer.Option(min=1, help="How many classes --json ranks.")] = 5,
-    json: Json = False,
-) -> None:
-    """Classify photos."""
-    answers = opened(work).predict(images, top=top)
-    if json:
-        return show_json(answers)
-    rows = ([one["input"], one["label"] or "(unknown)", f"{one['score']:.3f}"] for one in answers)
-    return show_table(["input", "label", "score"], rows)
+_SHOWN = 10
 
 
 def evaluate(
@@ -34,48 +23,78 @@ def evaluate(
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
     json: Json = False,
+    text_column: TextColumn = None,
+    device: Device = None,
 ) -> None:
-    """Measure accuracy on labelled photos."""
-    record = opened(work).evaluate(data, split=split, image_column=image_column, label_column=label_column)
+    """Measure accuracy on labelled data, and list the mistakes."""
+    record = opened(work, device).evaluate(
+        data, split=split, image_column=image_column, label_column=label_column, text_column=text_column
+    )
     if json:
         return show_json(record)
-    shares = (percent(record[key]) for key in ("accuracy", "base_accuracy", "novel_accuracy", "harmonic_mean"))
-    show_table(["photos", "all", "base", "novel", "harmonic mean"], [[record["count"], *shares]])
+    shares = map(
+        percent, (record["accuracy"], record["base_accuracy"], record["novel_accuracy"], record["harmonic_mean"])
+    )
+    show_table(["inputs", "all", "base", "novel", "harmonic mean"], [[record["count"], *shares]])
     weakest = sorted(record["per_class"].items(), key=lambda item: item[1])[:5]
-    return say("Weakest: " + ", ".join(f"{name} {percent(share)}" for name, share in weakest))
+    say("Weakest: " + ", ".join(f"{name} {percent(share)}" for name, share in weakest))
+    if mistakes := record["mistakes"]:
+        pairs = Counter((one["label"], one["predicted"]) for one in mistakes).most_common(_SHOWN)
+        say("")
+        show_table(["class", "taken for", "times"], ([*pair, count] for pair, count in pairs))
+        say("")
+        show_table(["input", "class", "taken for"], (list(one.values()) for one in mistakes[:_SHOWN]))
+        if len(mistakes) > _SHOWN:
+            say(f"... and {len(mistakes) - _SHOWN} more mistakes. --json has them all, and the confusion matrix.")
+    return None
 
 
 def classes(work: Work, json: Json = False) -> None:
     """List the classes."""
-    workspace = Workspace.open(work)
-    entries = Catalogue.of(workspace, workspace.current).describe()
-    keys = ["id", "name", "session", "examples"]
-    return show_json(entries) if json else show_table(keys, ([entry[key] for key in keys] for entry in entries))
+    _list(class_entries(Workspace.open(work)), ["id", "name", "session", "examples"], json)
+
+
+def examples(
+    work: Work, name: Annotated[str | None, typer.Argument(help="Only this class's.")] = None, json: Json = False
+) -> None:
+    """List the examples, with the ids that `forget` and `move` take."""
+    _list(opened(work, "cpu").examples(name), ["id", "label", "session", "source"], json)
 
 
 def log(work: Work, json: Json = False) -> None:
     """List the sessions."""
     entries = log_entries(Workspace.open(work))
+    _list(entries, ["session", "created", "classes", "summary"], json)
     if json:
-        return show_json(entries)
-    keys = ["session", "created", "classes", "summary"]
-    show_table(keys, ([entry[key] for key in keys] for entry in entries))
+        return
+    if pruned := sum(entry["pruned"] for entry in entries):
+        say(f"Sessions before {pruned} are pruned, and cannot be rolled back to.")
+    if (frozen := entries[-1]["frozen_of_freezable"]) is not None:
+        say(f"{percent(frozen)} of what can be frozen is.")
     if (calibration := entries[-1]["calibration"]) and calibration["stale"]:
         say(f"The calibration from session {calibration['session']} is stale. Run calibrate again.")
-    return None
 
 
 def report(
     work: Work,
     out: Annotated[Path, typer.Argument(metavar="OUT.html", help="The page to write.")],
     data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="Labelled photos to measure every session on.")
+        str | None, typer.Option("--data", metavar="DATA", help="Labelled data to measure every session on.")
     ] = None,
     split: Split = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
     json: Json = False,
+    text_column: TextColumn = None,
+    device: Device = None,
 ) -> None:
     """Write a self-contained HTML report."""
-    opened(work).report(out, data=data, split=split, image_column=image_column, label_column=label_column)
+    opened(work, device).report(
+        out, data=data, split=split, image_column=image_column, label_column=label_column, text_column=text_column
+    )
     return show_json({"path": str(out)}) if json else say(f"Wrote {out}.")
+
+
+def _list(entries: Sequence[Mapping[str, Any]], keys: list[str], json: bool) -> None:
+    rows = (["-" if entry[key] is None else entry[key] for key in keys] for entry in entries)
+    return show_json(entries) if json else show_table(keys, rows)

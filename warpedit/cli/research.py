@@ -5,18 +5,19 @@ from typing import Annotated
 
 import typer
 
-from warpedit.cli.options import Json
+from warpedit.cli.options import Device, Json
 from warpedit.cli.output import percent, say, show_json, show_table
 
 
 def demo(
     out: Annotated[Path | None, typer.Option(help="Keep the workspace and the export in this folder.")] = None,
     json: Json = False,
+    device: Device = None,
 ) -> None:
     """Teach a pretrained ResNet-18 new classes from five images each. Needs no data."""
     from warpedit.demo import run_demo
 
-    result = run_demo(out)
+    result = run_demo(out, device)
     if json:
         return show_json(result)
     show_table(
@@ -44,6 +45,7 @@ def run(
     ] = None,
     tracker: Annotated[str | None, typer.Option(help="An Accelerate tracker for base training.")] = None,
     json: Json = False,
+    device: Device = None,
 ) -> None:
     """Run a benchmark recipe, and write JSON, a table, plots and a workspace."""
     from warpedit.benchmark.recipe import load_recipe
@@ -51,7 +53,7 @@ def run(
     loaded = load_recipe(recipe, setting or [], method or [])
     from warpedit.benchmark.runner import run_recipe
 
-    results = run_recipe(loaded, data, out, base_weights=base_weights, splits=splits, tracker=tracker)
+    results = run_recipe(loaded, data, out, base_weights=base_weights, splits=splits, tracker=tracker, device=device)
     if results is not None:  # only the first process reports
         return show_json(results) if json else say((out / "results.md").read_text(encoding="utf-8"))
     return None

@@ -6,26 +6,35 @@ from typing import Annotated
 
 import typer
 
-from warpedit.cli.options import Json, Repo, Work
-from warpedit.cli.output import say, show_json
+from warpedit.cli.options import Device, Json, Repo, Work
+from warpedit.cli.output import percent, say, show_json
 from warpedit.cli.workspaces import opened
 from warpedit.store.history import log_entries
 from warpedit.store.manifest import MANIFEST
 from warpedit.store.workspace import check_vacant
 
-Format = StrEnum("Format", ["stock", "onnx"])
+Format = StrEnum("Format", ["stock", "onnx", "app"])
 
 
 def export(
     work: Work,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or an earlier export.")],
-    format: Annotated[Format, typer.Option(help="For timm and transformers, or onnxruntime.")] = Format.stock,
+    format: Annotated[
+        Format, typer.Option(help="For the model's own library, for onnxruntime, or with raw pixels in, for devices.")
+    ] = Format.stock,
     json: Json = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Store an ONNX model's weights in 8 bits.")] = False,
+    device: Device = None,
 ) -> None:
     """Write an ordinary model, then reload it and compare its answers."""
-    opened(work).export(out, format=format.value)
+    result = opened(work, device).export(out, format=format.value, int8=int8)
     if json:
-        return show_json({"path": str(out), "format": format.value})
+        return show_json(result)
+    if int8:
+        size, agreement = result["size_ratio"], percent(result["agreement"])
+        return say(
+            f"Exported to {out}, at {size:.2f} of the size. It agrees with float32 on {agreement} of the checks."
+        )
     return say(f"Exported to {out}. Reloaded without warpedit's layers, it gives the same probabilities.")
 
 
@@ -37,9 +46,16 @@ def push(
         str | None, typer.Option("--data", metavar="DATA", help="Labelled photos to measure the card's accuracy on.")
     ] = None,
     json: Json = False,
+    model_only: Annotated[
+        bool, typer.Option("--model-only", help="Send the export alone, without the examples' vectors.")
+    ] = False,
+    last_only: Annotated[bool, typer.Option("--last-only", help="Make one commit, of the last session.")] = False,
+    device: Device = None,
 ) -> None:
     """Upload each new session to the Hub, as a commit tagged session-N."""
-    result = opened(work).push_to_hub(repo, private=not public, data=data)
+    result = opened(work, device).push_to_hub(
+        repo, private=not public, data=data, model_only=model_only, last_only=last_only
+    )
     if json:
         return show_json(result)
     return say(f"Pushed {len(result['sessions'])} session(s). {result['url']} is at {result['tag']}.")

@@ -1,1 +1,1 @@
-"""The operations behind the editor, where a learner and a workspace meet."""
+"""The editor's operations, where snapshots and the store meet. Each takes a version, and changes return the next."""

@@ -1,15 +1,16 @@
-"""Exports and pushes of the running model."""
+"""Exports and pushes of a version."""
 
 import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import warpedit
-from warpedit.classifier.classifier import Classifier
-from warpedit.classifier.margin import MarginDetector
 from warpedit.editing.answers import warn_if_stale
-from warpedit.editing.state import State
+from warpedit.editing.version import Version
+from warpedit.errors import WarpeditError
 from warpedit.shipping import hub
 from warpedit.shipping.card import write_card
 from warpedit.shipping.export import Shipment, write_stock
@@ -17,34 +18,41 @@ from warpedit.shipping.export import export as write_export
 from warpedit.store.manifest import Accuracy
 
 
-def export(state: State, out: str | os.PathLike[str], kind: str) -> None:
-    warn_if_stale(state)
-    card = partial(write_card, manifest=state.workspace.manifest, catalogue=state.catalogue, kind=kind)
-    write_export(_shipment(state, state.workspace.current.number), out, kind, card)
+def export(version: Version, out: str | os.PathLike[str], kind: str, int8: bool) -> dict[str, Any]:
+    snapshot = version.snapshot
+    snapshot.require_classes()
+    warn_if_stale(snapshot)
+    card = partial(write_card, manifest=version.workspace.manifest, catalogue=snapshot.catalogue, kind=kind)
+    return write_export(_shipment(version), out, kind, card, int8)
 
 
-def push(state: State, repo: str, private: bool, accuracy: Accuracy | None) -> dict[str, Any]:
-    workspace = state.workspace
-    kind = "state" if workspace.manifest.setup.head == "gkeal" else "stock"
+def push(
+    version: Version, repo: str, private: bool, accuracy: Accuracy | None, model_only: bool, last_only: bool
+) -> dict[str, Any]:
+    if model_only or last_only:
+        raise WarpeditError("Only the whole history can be pushed.")
+    workspace, past = version.workspace, version
 
     def write_root(number: int, folder: Path) -> None:
-        state.checkout(workspace.session(number))
+        nonlocal past
+        past = past.at(number)
+        snapshot = past.snapshot
+        kind = "stock" if isinstance(snapshot.readout, nn.Linear) and len(snapshot.catalogue) else "state"
         if kind == "stock":
-            write_stock(_shipment(state, number), folder)
+            write_stock(_shipment(past), folder)
         latest = accuracy if number == workspace.current.number else None
-        write_card(folder, workspace.manifest.up_to(number), state.catalogue, kind, repo, latest)
+        write_card(folder, workspace.manifest.up_to(number), snapshot.catalogue, kind, repo, latest)
 
-    warn_if_stale(state)
-    with state.transaction():
-        return hub.push(workspace, repo, private, write_root)
+    warn_if_stale(version.snapshot)
+    return hub.push(workspace, repo, private, write_root)
 
 
-def _shipment(state: State, session: int) -> Shipment:
+def _shipment(version: Version) -> Shipment:
+    snapshot = version.snapshot
     notes = {
         "version": warpedit.__version__,
-        "session": session,
-        "class_ids": [entry.id for entry in state.catalogue.entries],
-        "calibration": state.calibration and state.calibration.model_dump(),
+        "session": version.session.number,
+        "class_ids": [entry.id for entry in snapshot.catalogue.entries],
+        "calibration": snapshot.calibration and snapshot.calibration.model_dump(),
     }
-    detector = MarginDetector(state.calibration.threshold if state.calibration else 0)
-    return Shipment(Classifier(state.backbone, state.classifier, detector), state.catalogue.names, notes)
+    return Shipment(snapshot.classifier, snapshot.catalogue.names, notes)

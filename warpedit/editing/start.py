@@ -1,149 +1,132 @@
-"""Session 0: a model with its own classes, or with a new head for the base classes."""
+"""`init`: from options and data to session 0."""
 
 import logging
-from collections import defaultdict
-from importlib.metadata import version
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import warpedit
-from warpedit.backbones import imagenet
 from warpedit.backbones.backbone import Backbone
-from warpedit.data.items import Item, Items, checked, distinct
-from warpedit.editing.state import State, fingerprint, put_tensors, shown
+from warpedit.classifier.catalogue import Catalogue
+from warpedit.classifier.fitting import HeadSpec
+from warpedit.classifier.snapshot import Snapshot
+from warpedit.data.items import Items, checked, distinct
+from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError
-from warpedit.heads.appended import MOST_REFERENCES, AppendedHead
-from warpedit.heads.statistics import class_sums
-from warpedit.records import ClassEntry, Tuning
-from warpedit.sessions.base import light_training, train_base
-from warpedit.sessions.learner import Learner, resolve_tune
-from warpedit.sessions.samples import ItemSamples, spread_over_classes
-from warpedit.store.catalogue import Catalogue
-from warpedit.store.manifest import Manifest, Setup, TunedLayer
-from warpedit.store.workspace import Files, Workspace
+from warpedit.heads.appended import MOST_REFERENCES
+from warpedit.locations import is_hub_id
+from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning
+from warpedit.sessions.plan import Plan, resolve_tune
+from warpedit.sessions.processes import Processes
+from warpedit.sessions.samples import ItemSamples
+from warpedit.sessions.starting import from_base, from_own_classes, own_labels, train_on_base
 
 logger = logging.getLogger(__name__)
 
 
-def resolve_method(base: bool, reference: bool, head: str | None, tune: str | None, epochs: int) -> tuple[str, str]:
+@dataclass(frozen=True)
+class Method:
+    head: str
+    tune: str
+    layers: str | Sequence[str] = "auto"
+    epochs: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.epochs <= MOST_EPOCHS:
+            raise WarpeditError(f"--base-epochs is {self.epochs}. It must be from 0 to {MOST_EPOCHS:,}.")
+        if not -(2**63) <= self.seed < 2**63:
+            raise WarpeditError("--seed is too large. It must fit in 64 bits.")
+
+    def plan(self, backbone: Backbone, processes: Processes) -> Plan:
+        tuning = REFERENCE_TUNING if self.head == "appended" else Tuning()
+        if self.layers != "auto":
+            names = [self.layers] if isinstance(self.layers, str) else list(self.layers)
+            tuning = tuning.model_copy(update={"layers": names})
+        head, backbone = HeadSpec(self.head), backbone.to(processes.device)
+        return Plan.make(backbone, backbone.probe(1), head, self.tune, within_backbone(tuning), processes)
+
+
+def resolve_method(
+    base: bool, reference: bool, empty: bool, head: str | None, tune: str | None, epochs: int
+) -> tuple[str, str]:
     """The head and tuning that these options mean. Refuses combinations that cannot work."""
     if base and reference:
         raise WarpeditError("Give --base (a new head) or --reference (keep the model's classes), not both.")
-    if epochs < 0:
-        raise WarpeditError(f"--base-epochs is {epochs}. It cannot be negative.")
-    if base:
-        if head == "appended":
-            raise WarpeditError("The appended head keeps the model's own classes. Leave out --base to get it.")
-        return head or "whitened", resolve_tune(head or "whitened", tune)
+    if empty and (base or reference or epochs):
+        option = "--base" if base else "--reference" if reference else "--base-epochs"
+        raise WarpeditError(f"--empty starts with no classes and no examples, so it cannot go with {option}.")
+    if (base or empty) and head == "appended":
+        raise WarpeditError("The appended head keeps the model's own classes. Leave out --base and --empty to get it.")
+    if empty and tune == "warp":
+        raise WarpeditError("--tune warp protects what the base classes need, and --empty has none. Use --base.")
+    if base or empty:
+        return head or "whitened", resolve_tune(head or "whitened", tune or ("none" if empty else None))
     if head not in (None, "appended") or epochs:
         option = "--base-epochs" if epochs else f"--head {head}"
         raise WarpeditError(f"{option} needs --base DATA. Without it the model keeps its own head.")
     if resolve_tune("appended", tune) != "none" and not reference:
         raise WarpeditError(
-            f"--tune {tune} needs photos of what the model must go on recognising. Give --reference with a "
-            "few hundred ordinary unlabelled photos, or --base with labelled ones."
+            f"--tune {tune} needs examples of what the model must go on recognising. Give --reference with a "
+            "few hundred ordinary unlabelled ones, or --base with labelled ones."
         )
     return "appended", resolve_tune("appended", tune)
 
 
-def within_backbone(tuning: Tuning) -> dict[str, Any]:
-    """The settings with each layer named as the backbone, which wraps the user's model, knows it."""
-    layers = tuning.layers if tuning.layers == "auto" else [f"model.{name}" for name in tuning.layers]
-    return tuning.model_dump(exclude_unset=True) | {"layers": layers}
+def check_present(*sources: Any) -> None:
+    """How data is read depends on the model, but a mistyped path need not wait for that to load."""
+    for source in sources:
+        if isinstance(source, (str, os.PathLike)) and not is_hub_id(source) and not Path(source).expanduser().exists():
+            raise WarpeditError(f"No such folder or file: {os.fspath(source)}")
 
 
-def fit_catalogue(learner: Learner, backbone: Backbone, photos: Items, epochs: int, seed: int) -> Catalogue:
-    """Fit `learner` to the base classes, from `usable` photos."""
-    catalogue = Catalogue().with_classes(photos.names, session=0)
-    rows = catalogue.rows(photos.names)
-    samples = ItemSamples(photos.items, [rows[photo.label or ""] for photo in photos.items], backbone, seed)
-    if epochs and len(catalogue) > 1:
-        tune_base(learner, samples, epochs, seed)
-    learner.fit_base(samples)
-    return catalogue.with_photos(digests_by_class(photos.items))
-
-
-def own_labels(backbone: Backbone) -> list[str]:
-    if backbone.labels is None or len(backbone.labels) < 2:
-        raise WarpeditError("This checkpoint has no trained classes to keep. Give --base DATA to build a head.")
-    return backbone.labels
-
-
-def keep_classes(learner: Learner, backbone: Backbone, references: Items | None, seed: int) -> Catalogue:
-    """Give `learner` the model's own head, and protect that head's answers on `references`."""
-    labels = own_labels(backbone)
-    if references is None:
-        learner.head = AppendedHead.on(*backbone.stock_head())
+def begin(
+    backbone: Backbone, method: Method, given: Items | None, processes: Processes, provenance: dict[str, Any]
+) -> Version:
+    """`given` is the base set, or for the appended head the references."""
+    if method.head == "appended":
+        own_labels(backbone)
+    elif given:
+        Catalogue().with_classes(given.names, 0)  # refuses bad names, or too many, before any work
+    plan, given = method.plan(backbone, processes), given and usable(given)
+    if method.head == "appended":
+        snapshot = from_own_classes(plan, backbone, reference_samples(given, backbone, method.seed) if given else None)
+        summary = f"Started with {len(snapshot.catalogue)} classes of the model's own"
+    elif given:
+        catalogue = Catalogue().with_classes(given.names, session=0)
+        samples = samples_of(given, catalogue, backbone, method.seed)
+        if method.epochs and len(catalogue) > 1:
+            train_on_base(plan, backbone, samples, method.epochs)
+        snapshot = from_base(plan, backbone, catalogue, samples)
+        summary = f"Started with {len(catalogue)} classes from {len(given)} {given.noun}s"
     else:
-        items = references.items
-        if len(items) > MOST_REFERENCES:
-            logger.warning("Using %d of the %d reference photos.", MOST_REFERENCES, len(items))
-        samples = ItemSamples(items[:MOST_REFERENCES], [0] * len(items[:MOST_REFERENCES]), backbone, seed)
-        features = learner.prepare(samples).features(samples, 1, learner.memo, "Reading reference photos")[:, 0]
-        learner.head = AppendedHead.on(*backbone.stock_head(), features)
-        samples.labels = learner.head.logits(features).argmax(1)
-        learner.protect_base(samples)
-    named = enumerate(zip(labels, imagenet.aliases(labels), strict=True))
-    entries = [ClassEntry(id=i, name=name, session=0, builtin=True, aliases=more) for i, (name, more) in named]
-    return Catalogue(entries, len(entries))
+        snapshot, summary = Snapshot.empty(backbone), "Started with no classes"
+    summary += f", skipping {len(given.skipped)} file(s)" if given and given.skipped else ""
+    return Version.first(snapshot, plan, summary, seed=method.seed, base_epochs=method.epochs, **provenance)
 
 
-def first_session(
-    learner: Learner,
-    backbone: Backbone,
-    catalogue: Catalogue,
-    head: Any,
-    model: str | None,
-    seed: int,
-    skipped: int = 0,
-) -> State:
-    files, (description, weights) = Files(), backbone.pack()
-    setup = Setup(
-        library=backbone.library,  # type: ignore[arg-type]
-        model=model,
-        head=head,
-        tune=learner.tune,  # type: ignore[arg-type]
-        tuning=learner.tuning,
-        seed=seed,
-        layers=[TunedLayer(name=shown(layer.name), fingerprint=fingerprint(layer)) for layer in learner.layers],
-        versions={"warpedit": warpedit.__version__} | {name: version(name) for name in ("torch", backbone.library)},
-        description=files.put_json("model", description),
-        weights=files.put("start", "safetensors", weights),
-        bases=put_tensors(files, "bases", learner.protection.bases()) if learner.protection else None,
-    )
-    for name, reason in learner.skipped.items():
-        logger.info("Not tuning %s: %s", shown(name), reason)
-    state = State(Workspace(Manifest(setup=setup, sessions=[]), files), backbone, learner)
-    state.catalogue, state.calibration = catalogue, None
-    photos = sum(entry.examples for entry in catalogue.entries)
-    source = f"from {photos} photos" if photos else "of the model's own"
-    source += f", skipping {skipped} file(s)" if skipped else ""
-    state.commit("init", f"Started with {len(catalogue)} classes {source}")
-    return state
+def within_backbone(tuning: Tuning) -> Tuning:
+    """With each layer named as the backbone, which wraps the user's model, knows it."""
+    if tuning.layers == "auto":
+        return tuning
+    return tuning.model_copy(update={"layers": [f"model.{name}" for name in tuning.layers]})
 
 
-def tune_base(learner: Learner, samples: ItemSamples, epochs: int, seed: int) -> None:
-    """Train the last blocks on the base classes, before anything is protected."""
-    from accelerate import Accelerator
-
-    unprotected = Learner(learner.model, tune="full", layers=learner.tuning.layers)
-    chosen = spread_over_classes(samples.labels, 8 * (int(samples.labels.max()) + 1))
-    few = samples.subset(chosen)
-    features = unprotected.prepare(few).features(few, 1, None, "Reading base photos")
-    sums, counts = class_sums(features, few.labels, int(few.labels.max()) + 1)
-    weights, means = [layer.weight for layer in unprotected.layers], (sums / counts[:, None]).float()
-    settings, draw = light_training(epochs), samples.fresh_views()
-    train_base(learner.model, draw, samples.labels, settings, Accelerator(), weights=weights, means=means, seed=seed)
+def samples_of(items: Items, catalogue: Catalogue, backbone: Backbone, seed: int) -> ItemSamples:
+    rows = {name: catalogue.row(name) for name in items.names}
+    return ItemSamples(items.items, [rows[item.label or ""] for item in items.items], backbone, seed)
 
 
-def usable(photos: Items) -> Items:
-    """Readable, distinct photos. Says what is left out."""
-    photos = distinct(checked(photos))
-    photos.warn_of_skips()
-    return photos
+def reference_samples(references: Items, backbone: Backbone, seed: int) -> ItemSamples:
+    if len(references) > MOST_REFERENCES:
+        logger.warning("Using %d of the %d reference %ss.", MOST_REFERENCES, len(references), references.noun)
+    items = references.items[:MOST_REFERENCES]
+    return ItemSamples(items, [0] * len(items), backbone, seed)
 
 
-def digests_by_class(photos: list[Item]) -> dict[str, list[str]]:
-    digests = defaultdict(list)
-    for photo in photos:
-        digests[photo.label or ""].append(photo.digest)
-    return digests
+def usable(items: Items) -> Items:
+    """Readable, distinct items. Says what is left out."""
+    items = distinct(checked(items))
+    items.warn_of_skips()
+    return items

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warpedit.heads.head import Head, drop_row, linear
+from warpedit.heads.head import Head, linear
 from warpedit.heads.statistics import CHUNK, class_sums, folds, scatter_about, unit_trace, whitener
 
 MOST_REFERENCES = 4096
@@ -45,18 +45,27 @@ class AppendedHead(Head):
     def on(cls, weight: Tensor, bias: Tensor, references: Tensor | None = None) -> Self:
         width = weight.shape[1]
         references = torch.zeros(0, width) if references is None else references
-        return cls(weight.cpu(), bias.cpu(), references, torch.zeros(0, cls.views, width), torch.zeros(0).long())
+        return cls(weight.cpu(), bias.cpu(), references, torch.zeros(0, 1, width), torch.zeros(0).long())
 
     def updated(self, features: Tensor, labels: Tensor) -> Self:
         owners = torch.cat([self.owners, labels - len(self.weight)])
-        return replace(self, shots=torch.cat([self.shots, features]), owners=owners)
+        return replace(self, shots=torch.cat([self.shots, features]) if len(self.shots) else features, owners=owners)
 
-    def without(self, row: int) -> Self:
-        if row < len(self.weight):
-            return replace(self, weight=drop_row(self.weight, row), bias=drop_row(self.bias, row))
-        gone = row - len(self.weight)
-        kept = self.owners != gone
-        return replace(self, shots=self.shots[kept], owners=(self.owners - (self.owners > gone).long())[kept])
+    def regrouped(self, rows: Tensor, classes: int) -> Self:
+        """Only the model's own classes are ever pooled. They keep their order, and are never merged."""
+        return replace(self, weight=self.weight[rows >= 0], bias=self.bias[rows >= 0])
+
+    def left_out(self, features: Tensor, labels: Tensor, base: bool = False) -> Tensor:
+        logits, places = torch.empty(len(labels), len(self)), torch.cdist(features[:, 0], self.shots[:, 0]).argmin(1)
+        for held in folds(self.shots, self.owners, 5):
+            if held[places].any():
+                others = replace(self, shots=self.shots[~held], owners=self.owners[~held])
+                logits[held[places]] = others.logits(features[held[places], 0])
+        return logits
+
+    def landmarks(self) -> Tensor:
+        sums, counts = class_sums(self.shots, self.owners, len(self) - len(self.weight))
+        return (sums / counts[:, None]).float()
 
     def __len__(self) -> int:
         return len(self.weight) + (int(self.owners.max()) + 1 if len(self.owners) else 0)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK = 2048  # photos at a time, so that float64 copies stay small
@@ -78,12 +77,11 @@ def fit_scale(logits: Tensor, labels: Tensor) -> float:
     if not spread > 0:
         return 1.0
 
-    def loss(log_scale: float) -> float:
-        scaled = logits * (math.exp(log_scale) / spread)
-        return float(F.cross_entropy(scaled, labels, label_smoothing=1 / (len(labels) + 2)))
-
+    unit, smoothing = logits / spread, 1 / (len(labels) + 2)
+    target = float((1 - smoothing) * unit.gather(1, labels[:, None]).mean() + smoothing * unit.mean())
     low, high = math.log(0.05), math.log(50)
-    for _ in range(24):  # the loss has one minimum
-        left, right = low + (high - low) * 0.4, low + (high - low) * 0.6
-        low, high = (low, right) if loss(left) < loss(right) else (left, high)
+    for _ in range(24):  # the loss is convex, and its slope is the expected logit less the target's
+        middle = (low + high) / 2
+        rising = float(((unit * math.exp(middle)).softmax(1) * unit).sum(1).mean()) > target
+        low, high = (low, middle) if rising else (middle, high)
     return math.exp((low + high) / 2) / spread

@@ -43,8 +43,9 @@ def train_base(
     draw: Draw,
     labels: Tensor,
     settings: BaseTraining,
-    accelerator: Any,
+    processes: Processes,
     *,
+    accelerator: Any = None,
     weights: Sequence[Tensor],
     means: Tensor | None = None,
     checkpoint: Path | None = None,
@@ -53,12 +54,12 @@ def train_base(
     """Train `weights` of `model` under a temporary head, and keep the last epoch.
 
     With class `means`, the head starts from them and the model stays in eval mode, so BatchNorm statistics
-    hold. With `checkpoint`, each epoch is saved there and a later call goes on from it.
+    hold. With `checkpoint`, each epoch is saved there and a later call goes on from it. An `accelerator`
+    brings its mixed precision and its trackers; none is made here, since its state is global.
     """
-    processes = Processes(accelerator)
     device, classes, turns = processes.device, int(labels.max()) + 1, 4 if settings.rotations else 1
     views = 2 if settings.contrast else 1
-    bf16 = accelerator.mixed_precision == "no" and has_native_bf16(device)
+    bf16 = (not accelerator or accelerator.mixed_precision == "no") and has_native_bf16(device)
     with evaluating(model), trainable(model, weights):
         if means is None:
             with torch.no_grad():
@@ -71,10 +72,10 @@ def train_base(
         optimizer = _optimizer(weights, network.to(device).rows, settings)
         rates = [group["lr"] for group in optimizer.param_groups]
         first = _resume(checkpoint, network, optimizer, settings)
-        parallel, optimizer = accelerator.prepare(network, optimizer)
+        parallel, optimizer = accelerator.prepare(network, optimizer) if accelerator else (network, optimizer)
 
         for epoch in range(first, settings.epochs):
-            generator = torch.Generator().manual_seed(seed * 100_003 + epoch)
+            generator = torch.Generator().manual_seed((seed * 100_003 + epoch) % 2**64)
             order = torch.randperm(len(labels), generator=generator)
             quarter = torch.randint(turns, (len(labels),), generator=generator)
             # Equal batches, so that none is too small for BatchNorm or leaves a process idle.
@@ -92,18 +93,25 @@ def train_base(
                     inputs[turned == turn] = inputs[turned == turn].rot90(turn, (2, 3))
                 with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                     loss = len(mine) * parallel(inputs, (labels[mine].repeat(views) + classes * turned).to(device))
-                accelerator.backward(loss * processes.count / len(batch))  # processes' gradients are averaged
+                if accelerator:
+                    accelerator.backward(loss * processes.count / len(batch))  # it averages processes' gradients
+                else:
+                    (loss / len(batch)).backward()
+                    for weight in (*weights, network.rows):
+                        weight.grad = None if weight.grad is None else processes.sum(weight.grad)
                 optimizer.step()
                 optimizer.zero_grad()
                 total += loss.detach().cpu()
             mean = float(processes.sum(total)) / len(labels)
             logger.info("Base epoch %d: loss %.4f", epoch + 1, mean)
-            accelerator.log({"base/loss": mean}, step=epoch + 1)
-            if checkpoint and accelerator.is_main_process:
+            if accelerator:
+                accelerator.log({"base/loss": mean}, step=epoch + 1)
+            if checkpoint and processes.rank == 0:
                 state = {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save(state | {"epoch": epoch + 1, "settings": settings.model_dump()}, f"{checkpoint}.new")
                 Path(f"{checkpoint}.new").replace(checkpoint)
-    accelerator.free_memory()
+    if accelerator:
+        accelerator.free_memory()
 
 
 def _optimizer(weights: Sequence[Tensor], rows: Tensor, settings: BaseTraining) -> torch.optim.Optimizer:

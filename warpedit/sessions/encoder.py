@@ -1,24 +1,26 @@
 """From samples to features, through the frozen prefix, in batches and over processes."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
-from warpedit.sessions.prefix import Prefix
+from warpedit.runtime import exact_float32
+from warpedit.sessions.prefix import Prefix, Split
 from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import Samples
+from warpedit.sessions.samples import Pair, Samples
 from warpedit.sessions.spool import Spool
 
-Pair = tuple[int, int]  # a sample's index and a view of it
-
 _VALUES_PER_BATCH = 32 * 3 * 224 * 224
+_SENTENCES_PER_BATCH = 32
 
 
 def batch_size_for(example: Tensor) -> int:
+    if not example.is_floating_point() and example.ndim <= 2:
+        return _SENTENCES_PER_BATCH
     return max(2, min(256, _VALUES_PER_BATCH // example.numel()))
 
 
@@ -27,26 +29,54 @@ def chunks(items: Sequence, size: int) -> list[Sequence]:
 
 
 class Memo:
-    """Prefix outputs by sample and view. They stay valid for as long as the prefix is the same."""
+    """Prefix outputs by sample and view."""
 
-    def __init__(self, spool: Spool | None = None) -> None:
-        self.spool = spool or Spool()
+    def __init__(self) -> None:
+        self.spool = Spool()
         self.rows: dict[tuple[str, int], int] = {}
 
 
-class Encoder:
-    def __init__(
-        self, model: nn.Module, weights: Sequence[Tensor], example: Tensor, processes: Processes, bf16: bool
-    ) -> None:
-        self.processes, self.bf16 = processes, bf16
-        self.prefix = Prefix(model, weights, example.to(processes.device))
-        self.batch_size = batch_size_for(example[0])
+class Cache:
+    """Work that need not be done twice, for models that differ only in their tuned layers and for one seed.
 
-    def records(self, samples: Samples, pairs: Sequence[Pair], memo: Memo | None) -> list[Tensor]:
-        """The prefix's outputs for these pairs, computing only those that `memo` lacks."""
-        if memo is None:
+    The editor has one for each call, and a benchmark one for all its methods and draws.
+    """
+
+    def __init__(self) -> None:
+        self._memos: dict[tuple[Split, bool], Memo] = {}
+        self._features: WeakKeyDictionary[nn.Module, dict[bool, dict[str, Tensor]]] = WeakKeyDictionary()
+
+    def memo(self, split: Split, bf16: bool) -> Memo:
+        if (split, bf16) not in self._memos:
+            self._memos[split, bf16] = Memo()
+        return self._memos[split, bf16]
+
+    def features(self, model: nn.Module, bf16: bool) -> dict[str, Tensor]:
+        """(views, width) by digest, for a model that never changes."""
+        return self._features.setdefault(model, {}).setdefault(bf16, {})
+
+
+class Encoder:
+    """With `memo`, prefix outputs are kept. With `known`, so are features, and the weights must not change."""
+
+    def __init__(
+        self,
+        prefix: Prefix,
+        processes: Processes,
+        batch_size: int,
+        bf16: bool,
+        memo: Memo | None,
+        known: dict[str, Tensor] | None,
+    ) -> None:
+        self.prefix, self.processes, self.batch_size, self.bf16 = prefix, processes, batch_size, bf16
+        self.model, self._memo, self._known = prefix.model, memo, known
+
+    def records(self, samples: Samples, pairs: Sequence[Pair], keep: bool = True) -> list[Tensor]:
+        """The prefix's outputs for these pairs, computing only those that the memo lacks."""
+        memo = self._memo
+        if memo is None or not keep:
             return self._record(samples, pairs)
-        keys = [(samples.key(index), view) for index, view in pairs]
+        keys = [(samples.digests[index], view) for index, view in pairs]
         missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in memo.rows}
         if missing:
             records = self._record(samples, list(missing.values()))
@@ -67,22 +97,25 @@ class Encoder:
         for part in chunks(indices, max(1, self.batch_size // len(views))):
             yield [(index, view) for index in part for view in views]
 
-    @torch.no_grad()
-    def features(self, samples: Samples, views: int, memo: Memo | None, task: str) -> Tensor:
-        """(samples, views, width) on the CPU, the same in every process."""
-        total = len(samples.labels)
-        batches = list(self.batches(self.processes.mine(range(total)), range(views)))
-        parts = [self.finish(self.records(samples, pairs, memo)).cpu() for pairs in track(batches, task)]
-        features = self.processes.gather(torch.cat(parts).unflatten(0, (-1, views)) if parts else None, total)
-        if not features.isfinite().all():
-            raise WarpeditError("The model gave NaN or infinite features. Check its weights and the inputs.")
-        return features
+    def features(self, samples: Samples, views: int, task: str, keep: bool = True) -> Tensor:
+        """(samples, views, width) on the CPU, the same in every process. `keep` is for the prefix's outputs."""
+        known = {} if self._known is None else self._known
+        missing = [index for index, digest in enumerate(samples.digests) if len(known.get(digest, ())) < views]
+        if missing:
+            batches = list(self.batches(self.processes.mine(missing), range(views)))
+            with torch.no_grad(), exact_float32(self.processes.device):
+                parts = [self.finish(self.records(samples, pairs, keep)).cpu() for pairs in track(batches, task)]
+            found = self.processes.gather(torch.cat(parts).unflatten(0, (-1, views)) if parts else None, len(missing))
+            if not found.isfinite().all():
+                raise WarpeditError("The model gave NaN or infinite features. Check its weights and the inputs.")
+            known.update(zip((samples.digests[index] for index in missing), found, strict=True))
+            if len(missing) == len(samples.digests):
+                return found
+        return torch.stack([known[digest][:views] for digest in samples.digests])
 
     def _record(self, samples: Samples, pairs: Sequence[Pair]) -> list[Tensor]:
-        by_sample = groupby(pairs, key=lambda pair: pair[0])
-        inputs = torch.cat([samples.inputs(index, [view for _, view in group]) for index, group in by_sample])
         with self._precision():
-            return self.prefix.record(inputs.to(self.processes.device))
+            return self.prefix.record(samples.batch(pairs).to(self.processes.device))
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self.processes.device.type, torch.bfloat16, enabled=self.bf16)

@@ -6,9 +6,9 @@ weight; their outputs are recorded, and later replayed in place of their `forwar
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,15 +21,19 @@ class _Recorded(Exception):
     """Ends a forward pass once the prefix is done."""
 
 
-@dataclass
-class _Slot:
-    """A replayed module, or the model's input where `module` is None."""
+@dataclass(frozen=True)
+class Slot:
+    """A replayed module by name, or the model's input where `name` is None."""
 
-    module: nn.Module | None
-    shape: torch.Size
-    dtype: torch.dtype
-    wrap: Callable[[Tensor], Any] = lambda tensor: tensor
+    name: str | None
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    rest: tuple[Any, ...] | None = None  # what follows the tensor, where the module returns a tuple
     needed: bool = True
+
+
+Split = tuple[Slot, ...]  # it names modules, so it holds for every twin of a model
+WHOLE: Split = (Slot(None),)
 
 
 @contextmanager
@@ -48,24 +52,18 @@ def trainable(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
 
 
 class Prefix:
-    """`finish(record(x))` equals `model(x)` while only `weights` change. The model must be in eval mode."""
+    """`finish(record(x))` equals `model(x)` while only the tuned weights change. The model must be in eval mode.
 
-    def __init__(self, model: nn.Module, weights: Sequence[Tensor], example: Tensor) -> None:
-        self.model = model
-        batch = example[:1].repeat_interleave(3, dim=0)
-        whole = [_Slot(None, batch.shape[1:], batch.dtype)]
-        self._slots = whole
-        if not weights:
-            return
-        try:
-            self._split(weights, batch)
-        except Exception as error:  # a model that resists splitting is only slower
-            logger.info("Running the whole model at every step, since its prefix cannot be cached: %s", error)
-            self._slots = [_Slot(None, batch.shape[1:], batch.dtype)]
+    Unless the split is `WHOLE`, both steps alter the model while they run, so nothing else may be using it.
+    """
+
+    def __init__(self, model: nn.Module, split: Split) -> None:
+        self.model, self.split = model, split
+        self._modules = [None if slot.name is None else model.get_submodule(slot.name) for slot in split]
 
     @torch.no_grad()
     def record(self, inputs: Tensor) -> list[Tensor]:
-        needed = [slot.module for slot in self._slots if slot.needed]
+        needed = [module for module, slot in zip(self._modules, self.split, strict=True) if slot.needed]
         records: dict[nn.Module | None, Tensor] = {None: inputs} if None in needed else {}
 
         def keep(module: nn.Module, _: Any, output: Any) -> None:
@@ -86,53 +84,65 @@ class Prefix:
         remaining, first = iter(records), records[0]
         values = [
             next(remaining) if slot.needed else first.new_empty((len(first), *slot.shape), dtype=slot.dtype)
-            for slot in self._slots
+            for slot in self.split
         ]
-        for slot, value in zip(self._slots, values, strict=True):
+        for slot, value in zip(self.split, values, strict=True):
             if filler is not None and not slot.needed and value.is_floating_point():
                 value.fill_(filler)
         with ExitStack() as restore:
-            for slot, value in zip(self._slots[1:], values[1:], strict=True):
-                restore.enter_context(_replaying(slot.module, slot.wrap(value)))
+            for module, slot, value in zip(self._modules[1:], self.split[1:], values[1:], strict=True):
+                restore.enter_context(_replaying(module, value if slot.rest is None else (value, *slot.rest)))
             return self.model(values[0])
 
-    def _split(self, weights: Sequence[Tensor], batch: Tensor) -> None:
-        with trainable(self.model, weights):
-            expected, frozen = self._trace(batch)
-        self._slots = [*self._slots, *frozen]
-        # A record matters only if the features have a gradient with respect to it.
-        leaves = [r.detach().requires_grad_(r.is_floating_point()) for r in self.record(batch)]
-        with trainable(self.model, []):
-            features = self.finish([leaf.clone() for leaf in leaves])
-            floats = [(slot, leaf) for slot, leaf in zip(self._slots, leaves, strict=True) if leaf.requires_grad]
-            gradients = torch.autograd.grad(features.sum(), [leaf for _, leaf in floats], allow_unused=True)
-        for (slot, _), gradient in zip(floats, gradients, strict=True):
-            slot.needed = gradient is not None
-        with torch.no_grad():  # at another batch size, with NaN in place of all that was dropped
-            replayed = self.finish(self.record(batch[:2]), filler=torch.nan)
-        if not (replayed - expected[:2]).abs().max() <= 1e-3 * expected.abs().max():
-            raise RuntimeError("replaying it changes the features")
 
-    def _trace(self, batch: Tensor) -> tuple[Tensor, list[_Slot]]:
-        """The features, and the outermost modules that are called once and owe nothing to the weights."""
-        calls: Counter[nn.Module] = Counter()
-        frozen: dict[nn.Module, _Slot] = {}
+def find_split(model: nn.Module, weights: Sequence[Tensor], example: Tensor) -> Split:
+    """The modules of `model` whose outputs can be kept while `weights` change."""
+    try:
+        return _checked_split(model, weights, example[:1].repeat_interleave(3, dim=0))
+    except Exception as error:  # a model that resists splitting is only slower
+        logger.info("Running the whole model at every step, since its prefix cannot be cached: %s", error)
+        return WHOLE
 
-        def note(module: nn.Module, _: Any, output: Any) -> None:
-            calls[module] += 1
-            tensor = _main_tensor(output)
-            if isinstance(tensor, Tensor) and not tensor.requires_grad and tensor.shape[:1] == batch.shape[:1]:
-                rest = output[1:] if type(output) is tuple else None
-                wrap = (lambda t: t) if rest is None else (lambda t: (t, *rest))
-                frozen[module] = _Slot(module, tensor.shape[1:], tensor.dtype, wrap)
 
-        with ExitStack() as hooks:
-            for module in self.model.modules():
-                hooks.enter_context(module.register_forward_hook(note))
-            features = self.model(batch).detach()
-        once = [module for module in frozen if calls[module] == 1]
-        inner = {part for module in once for part in module.modules() if part is not module}
-        return features, [frozen[module] for module in once if module not in inner]
+def _checked_split(model: nn.Module, weights: Sequence[Tensor], batch: Tensor) -> Split:
+    with trainable(model, weights):
+        expected, frozen = _trace(model, batch)
+    everything = Prefix(model, (Slot(None, batch.shape[1:], batch.dtype), *frozen))
+    # A record matters only if the features have a gradient with respect to it.
+    leaves = [record.detach().requires_grad_(record.is_floating_point()) for record in everything.record(batch)]
+    with trainable(model, []):
+        features = everything.finish([leaf.clone() for leaf in leaves])
+        floats = [leaf for leaf in leaves if leaf.requires_grad]
+        gradients = iter(torch.autograd.grad(features.sum(), floats, allow_unused=True))
+    needed = [not leaf.requires_grad or next(gradients) is not None for leaf in leaves]
+    prefix = Prefix(model, tuple(replace(s, needed=n) for s, n in zip(everything.split, needed, strict=True)))
+    with torch.no_grad():  # at another batch size, with NaN in place of all that was dropped
+        replayed = prefix.finish(prefix.record(batch[:2]), filler=torch.nan)
+    if not (replayed - expected[:2]).abs().max() <= 1e-3 * expected.abs().max():
+        raise RuntimeError("replaying it changes the features")
+    return prefix.split
+
+
+def _trace(model: nn.Module, batch: Tensor) -> tuple[Tensor, list[Slot]]:
+    """The features, and the outermost modules that are called once and owe nothing to the weights."""
+    calls: Counter[nn.Module] = Counter()
+    frozen: dict[nn.Module, Slot] = {}
+    names = {module: name for name, module in model.named_modules()}
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        calls[module] += 1
+        tensor = _main_tensor(output)
+        if isinstance(tensor, Tensor) and not tensor.requires_grad and tensor.shape[:1] == batch.shape[:1]:
+            rest = output[1:] if type(output) is tuple else None
+            frozen[module] = Slot(names[module], tensor.shape[1:], tensor.dtype, rest)
+
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(note))
+        features = model(batch).detach()
+    once = [module for module in frozen if calls[module] == 1]
+    inner = {part for module in once for part in module.modules() if part is not module}
+    return features, [frozen[module] for module in once if module not in inner]
 
 
 def _main_tensor(output: Any) -> Any:

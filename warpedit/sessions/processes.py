@@ -1,9 +1,12 @@
 """Where the work runs, and how it is divided between processes."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from warpedit.runtime import choose_device
 
 
 class Processes:
@@ -13,15 +16,15 @@ class Processes:
     repeating samples, which would count them twice in a mean or a covariance.
     """
 
-    def __init__(self, accelerator: Any = None) -> None:
-        if accelerator is None:
+    def __init__(self, accelerator: Any = None, device: str | torch.device | None = None) -> None:
+        if accelerator is None and os.environ.get("WORLD_SIZE", "1") != "1":
             from accelerate import PartialState
 
-            # Unlike an Accelerator, this does not fix the precision for the rest of the user's process.
+            # Only under a launcher: Accelerate's state is global, and is the caller's to set up.
             accelerator = PartialState()
-        self.device: torch.device = accelerator.device
-        self.rank: int = accelerator.process_index
-        self.count: int = accelerator.num_processes
+        self.device: torch.device = accelerator.device if accelerator and device is None else choose_device(device)
+        self.rank: int = accelerator.process_index if accelerator else 0
+        self.count: int = accelerator.num_processes if accelerator else 1
 
     def mine(self, items: Any) -> Any:
         return items[self.rank :: self.count]

@@ -1,68 +1,94 @@
-"""The bases and masks of a session trainer, over plain weights."""
+"""Finding the bases, and growing the masks. Sessions use SGD, where taking the frozen part out of each gradient
+holds those coordinates exactly, at half the products of a parametrization."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warpedit.errors import WarpeditError
-from warpedit.records import Tuning
-from warpedit.rotation.basis import Reduce
+from warpedit.classifier.fitting import spread_over_classes
+from warpedit.classifier.snapshot import Spaces
+from warpedit.heads import Head
+from warpedit.progress import track
+from warpedit.rotation.basis import fit_subspaces
+from warpedit.rotation.batches import Batch
 from warpedit.rotation.importance import Probe, gradient_scores
 from warpedit.rotation.masks import top_masks
 from warpedit.rotation.subspace import Subspace
-from warpedit.rotation.views import Layer
+from warpedit.sessions.encoder import Encoder, chunks
+from warpedit.sessions.plan import Plan
+from warpedit.sessions.prefix import trainable
+from warpedit.sessions.samples import Samples
 
 
-class Protection:
-    """Sessions use SGD, where removing the frozen part of each gradient holds those coordinates exactly.
+def find_bases(plan: Plan, encoder: Encoder, samples: Samples) -> Spaces:
+    """Each tuned layer's space, with nothing frozen yet."""
+    tuning, layers = plan.tuning, plan.layers_in(encoder.model)
+    if tuning.basis == "standard":
+        return {layer.name: Subspace(layer.view, None, None, plan.processes.device) for layer in layers}
+    chosen = plan.processes.mine(spread_over_classes(samples.labels, tuning.basis_photos))
+    batches = (
+        _SuffixBatch((encoder, encoder.records(samples, pairs)), {}, [index for index, _ in pairs])
+        for pairs in track(list(encoder.batches(chosen, [0])), "Gathering statistics")
+    )
+    return fit_subspaces(
+        encoder.model,
+        layers,
+        batches,
+        rank=tuning.rank,
+        output_basis=tuning.output_basis,
+        loss_fn=_random_readout,
+        weighted=tuning.weighted_basis,
+        reduce=plan.processes.sum,
+    )
 
-    That takes half the products of a parametrization, and leaves the model plain at every moment.
-    """
 
-    def __init__(self, layers: Sequence[Layer], spaces: Mapping[str, Subspace]) -> None:
-        self.layers = list(layers)
-        self.spaces = {layer.name: spaces[layer.name] for layer in layers}
+def grow_masks(
+    plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: Head, indices: Sequence[int], together: int
+) -> Spaces:
+    """`spaces` with the coordinates frozen too that matter most to `indices`, scored in groups of `together`."""
+    tuning, layers = plan.tuning, plan.layers_in(encoder.model)
+    logits = head.training_logits(tuning.cosine_scale)
 
-    def grow(self, model: nn.Module, probes: Iterable[Probe], tuning: Tuning, reduce: Reduce) -> None:
-        """Score on `probes`, and add the top coordinates to the masks."""
-        scores = {name: torch.ones_like(space.mask, dtype=torch.float32) for name, space in self.spaces.items()}
-        if tuning.score != "weight":
-            scores = gradient_scores(model, self.layers, self.spaces, probes, reduce)
-        if tuning.score != "gradient":
-            for layer in self.layers:
-                weight = layer.view.matrix(layer.weight.detach())
-                scores[layer.name] *= self.spaces[layer.name].coordinates(weight).abs()
-        for name, mask in top_masks(scores, self.spaces, tuning.fraction, tuning.mask_shape).items():
-            self.spaces[name].mask = self.spaces[name].mask | mask
+    def loss(records: list[Tensor], labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum")
 
-    def bases(self) -> dict[str, Tensor]:
-        """Keyed by the layer's position, since libraries rename their modules."""
-        return {
-            f"{index}.{side}": basis
-            for index, space in enumerate(self.spaces.values())
-            for side, basis in (("U", space.U), ("V", space.V))
-            if basis is not None
-        }
+    def probes() -> Iterator[Probe]:
+        groups = plan.processes.mine(chunks(indices, together))
+        for batch in track(chunks(groups, encoder.batch_size if together == 1 else 1), "Scoring"):
+            chosen = [index for group in batch for index in group]
+            records = encoder.records(samples, [(index, 0) for index in chosen])
+            yield partial(loss, records, samples.labels[chosen]), len(batch)
 
-    def masks(self) -> dict[str, Tensor]:
-        """Eight coordinates to the byte."""
-        packed = (np.packbits(space.mask.cpu().numpy()) for space in self.spaces.values())
-        return {str(index): torch.from_numpy(bits) for index, bits in enumerate(packed)}
+    scores = {name: torch.ones_like(space.mask, dtype=torch.float32) for name, space in spaces.items()}
+    if tuning.score != "weight":
+        with trainable(encoder.model, []):
+            scores = gradient_scores(encoder.model, layers, spaces, probes(), plan.processes.sum)
+    if tuning.score != "gradient":
+        for layer in layers:
+            scores[layer.name] *= spaces[layer.name].coordinates(layer.view.matrix(layer.weight.detach())).abs()
+    masks = top_masks(scores, spaces, tuning.fraction, tuning.mask_shape)
+    return {name: with_mask(space, space.mask | masks[name]) for name, space in spaces.items()}
 
-    @classmethod
-    def restore(cls, layers: Sequence[Layer], bases: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> Self:
-        spaces = {}
-        for index, layer in enumerate(layers):
-            view, device = layer.view, layer.weight.device
-            U, V = bases.get(f"{index}.U"), bases.get(f"{index}.V")
-            fits = U is None or (U.ndim == 3 and U.shape[:2] == (view.groups, view.d) and U.shape[2] <= view.d)
-            space = Subspace(view, U if fits else None, V, device).to(device)
-            bits = np.unpackbits(masks.get(str(index), torch.zeros(0)).byte().numpy())
-            if not fits or not 0 <= len(bits) - space.mask.numel() < 8:
-                raise WarpeditError(f"The stored basis or mask of {layer.name} does not fit that layer.")
-            space.mask = torch.from_numpy(bits[: space.mask.numel()]).bool().view_as(space.mask).to(device)
-            spaces[layer.name] = space
-        return cls(layers, spaces)
+
+def with_mask(space: Subspace, mask: Tensor) -> Subspace:
+    """A new space on the same bases. Those of a snapshot are never changed."""
+    masked = Subspace(space.view, space.U, space.V, space.mask.device)
+    masked.mask = mask.to(space.mask.device)
+    return masked
+
+
+class _SuffixBatch(Batch):
+    """A batch whose prefix is already computed. Its arguments are the encoder and the records."""
+
+    def run(self, model: nn.Module) -> Tensor:
+        encoder, records = self.args
+        return encoder.finish(records)
+
+
+def _random_readout(features: Tensor, indices: list[int]) -> Tensor:
+    """A loss whose gradients show what the features depend on, evenly over photos and feature directions."""
+    noise = [torch.randn(features.shape[1], generator=torch.Generator().manual_seed(index)) for index in indices]
+    return (features * torch.stack(noise).to(features)).sum()

@@ -1,6 +1,8 @@
-"""Model inputs by index and view, from photos or from a user's loader."""
+"""Model inputs by index and view, from photos, sentences or a user's loader."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, Protocol
 
 import torch
@@ -10,74 +12,85 @@ from warpedit.backbones.backbone import Backbone
 from warpedit.data.augment import views_of
 from warpedit.data.items import Item
 from warpedit.errors import WarpeditError
-from warpedit.sessions.spool import Spool
+from warpedit.sessions.spool import Spool, as_bytes
+
+Pair = tuple[int, int]  # a sample's index and a view of it
 
 
 class Samples(Protocol):
     labels: Tensor  # (samples,): head rows
+    digests: list[str]  # equal for samples whose inputs are equal
     augmented: bool  # whether views past 0 exist
 
-    def inputs(self, index: int, views: Sequence[int]) -> Tensor:
-        """(views, ...) for one sample."""
+    def batch(self, pairs: Sequence[Pair]) -> Tensor: ...
 
-    def key(self, index: int) -> str:
-        """Equal for samples whose inputs are equal."""
+    def sources(self) -> list[str | None]: ...
 
 
 class ItemSamples:
-    augmented = True
+    """`items` have their digests. `seed` seeds the views."""
 
-    def __init__(self, photos: Sequence[Item], rows: Sequence[int], backbone: Backbone, seed: int = 0) -> None:
-        self.photos, self.backbone, self.seed = photos, backbone, seed
-        self.labels = torch.tensor(rows, dtype=torch.long)
+    def __init__(self, items: Sequence[Item], rows: Sequence[int], backbone: Backbone, seed: int = 0) -> None:
+        self.items, self.backbone, self.seed = items, backbone, seed
+        self.labels, self.digests = torch.tensor(rows, dtype=torch.long), [item.digest for item in items]
+        self.augmented = backbone.kind == "image"
 
-    def inputs(self, index: int, views: Sequence[int]) -> Tensor:
-        images = views_of(self.photos[index].open(), views, self.key(index), self.backbone.image_size)
-        return torch.stack([self.backbone.prepare(image) for image in images])
+    def batch(self, pairs: Sequence[Pair]) -> Tensor:
+        by_item = groupby(pairs, key=lambda pair: pair[0])  # so that each is decoded once
+        variants = (one for index, group in by_item for one in self._views(index, [view for _, view in group]))
+        return self.backbone.collate([self.backbone.prepare(one) for one in variants])
+
+    def sources(self) -> list[str | None]:
+        return [item.source for item in self.items]
 
     def key(self, index: int) -> str:
-        return f"{self.seed}/{self.photos[index].digest}"
+        """Seeds whatever is drawn at random for this item."""
+        return f"{self.seed}/{self.digests[index]}"
 
     def subset(self, indices: list[int]) -> "ItemSamples":
-        return ItemSamples([self.photos[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
+        return ItemSamples([self.items[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
 
     def fresh_views(self) -> Callable[[Tensor, int], Tensor]:
         """For training: inputs by indices and epoch, never a view that a head or an earlier epoch had."""
-        return lambda indices, epoch: torch.cat(
-            [self.inputs(index, [4 * (epoch + 2) + (epoch + index) % 4]) for index in indices.tolist()]
-        )
+        return lambda indices, epoch: self.batch([(i, 4 * (epoch + 2) + (epoch + i) % 4) for i in indices.tolist()])
+
+    def _views(self, index: int, views: list[int]) -> Iterable[Any]:
+        opened = self.items[index].open()
+        if not self.augmented:
+            return [opened] * len(views)
+        return views_of(opened, views, self.key(index), self.backbone.image_size)
 
 
 class LoaderSamples:
-    """One pass over a loader of `(inputs, labels)`, spooled so that it can be read again in any order."""
+    """One pass over a loader of `(inputs, labels, ...)`, spooled so that it can be read again in any order."""
 
     augmented = False
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self._spool, labels = Spool(), []
+        self.digests: list[str] = []
         for batch in loader:
-            if not (isinstance(batch, (tuple, list)) and len(batch) == 2 and isinstance(batch[0], Tensor)):
+            if not (isinstance(batch, (tuple, list)) and len(batch) >= 2 and isinstance(batch[0], Tensor)):
                 raise WarpeditError("The loader must yield (inputs, labels) pairs of tensors.")
-            if self._spool.layout and self._spool.layout != [(batch[0].shape[1:], batch[0].dtype)]:
+            inputs = as_model_input(batch[0]).cpu().contiguous()
+            if self._spool.layout and self._spool.layout != [(inputs.shape[1:], inputs.dtype)]:
                 raise WarpeditError("The loader's inputs must all have one shape and dtype. Pad or resize them.")
-            self._spool.append([batch[0]])
+            self._spool.append([inputs])
+            self.digests += [hashlib.sha256(row).hexdigest()[:24] for row in as_bytes(inputs).numpy()]
             labels.append(torch.as_tensor(batch[1]).cpu().long())
         if not labels:
             raise WarpeditError("The loader is empty. It must yield at least one batch.")
         self.labels = torch.cat(labels)
+        if self.labels.shape != (len(self.digests),):
+            raise WarpeditError("The loader must give one whole number for each input, as its label.")
 
-    def inputs(self, index: int, views: Sequence[int]) -> Tensor:
-        return self._spool.read([index] * len(views))[0]
+    def batch(self, pairs: Sequence[Pair]) -> Tensor:
+        return self._spool.read(index for index, _ in pairs)[0]
 
-    def key(self, index: int) -> str:
-        return f"{id(self)}/{index}"
+    def sources(self) -> list[str | None]:
+        return [None] * len(self.digests)
 
 
-def spread_over_classes(labels: Tensor, most: int | None) -> list[int]:
-    """Up to `most` indices, in their own order, taken from each class in turn."""
-    seen: dict[int, int] = {}
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).tolist()
-    turns = {}
-    for index, label in zip(order, labels[order].tolist(), strict=True):
-        turns[index] = seen[label] = seen.get(label, 0) + 1
-    return sorted(sorted(turns, key=turns.__getitem__)[:most])
+def as_model_input(inputs: Tensor) -> Tensor:
+    """Sessions compute in float32, whatever the caller's model uses."""
+    return inputs.detach().float() if inputs.is_floating_point() else inputs

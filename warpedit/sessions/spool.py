@@ -25,7 +25,7 @@ class Spool:
         if not self._rows:
             self.layout = [(tensor.shape[1:], tensor.dtype) for tensor in batch]
             self._row_bytes = sum(tensor[0].nbytes for tensor in batch)
-        parts = [_as_bytes(tensor.detach().cpu().contiguous()) for tensor in batch]
+        parts = [as_bytes(tensor.detach().cpu().contiguous()) for tensor in batch]
         self._file.seek(self._rows * self._row_bytes)
         self._file.write((parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).numpy().data)
         self._rows += len(batch[0])
@@ -34,7 +34,7 @@ class Spool:
     def read(self, rows: Iterable[int]) -> list[Tensor]:
         rows = list(rows)
         batch = [torch.empty(len(rows), *shape, dtype=dtype) for shape, dtype in self.layout]
-        targets = [_as_bytes(tensor).numpy() for tensor in batch]
+        targets = [as_bytes(tensor).numpy() for tensor in batch]
         for index, row in enumerate(rows):
             self._file.seek(row * self._row_bytes)
             for target in targets:
@@ -42,5 +42,5 @@ class Spool:
         return batch
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(len(tensor), -1).view(torch.uint8)

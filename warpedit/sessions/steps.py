@@ -3,9 +3,17 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from warpedit.classifier.snapshot import Spaces
+from warpedit.heads import Head
+from warpedit.progress import track
 from warpedit.records import Tuning
+from warpedit.sessions.encoder import Encoder
+from warpedit.sessions.plan import Plan
+from warpedit.sessions.prefix import trainable
+from warpedit.sessions.samples import Samples
 
 # Each step aims to take this share off the loss. Near a fit, that widens the shots' margins by a fixed
 # number of logits, whatever the backbone's scale, which no fixed learning rate does.
@@ -17,6 +25,31 @@ _LONGEST_STEP = 0.005  # of the weights' norm
 # With more shots, their gradients cancel and the same share of the loss takes a far longer step, although the
 # class means have less left to gain. Either way the old classes pay, so the share shrinks.
 _WAYS, _SHOTS = 5, 5
+
+
+def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: Head) -> list[float]:
+    """Step the encoder's own weights against `head`, which is held fixed. Returns the loss at each step."""
+    tuning, processes, total = plan.tuning, plan.processes, len(samples.labels)
+    weights = list(plan.weights_in(encoder.model).values())
+    logits, stepper = head.training_logits(tuning.cosine_scale), Stepper(weights, tuning, samples.labels)
+    trimmed, losses = [space.trimmed() for space in spaces.values()], []
+    for step in track(range(tuning.steps), "Tuning"):
+        view = (step + 1) % Head.views if tuning.augment and samples.augmented else 0
+        loss = torch.zeros(())
+        gradients: list[Tensor] = []
+        for pairs in encoder.batches(processes.mine(range(total)), [view]):
+            records, labels = encoder.records(samples, pairs), samples.labels[[index for index, _ in pairs]]
+            with trainable(encoder.model, weights):
+                part = F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum") / total
+                more = list(torch.autograd.grad(part, weights))
+            gradients = [a.add_(b) for a, b in zip(gradients, more, strict=True)] if gradients else more
+            loss += part.detach()
+        gradients = [processes.sum(g) for g in gradients or map(torch.zeros_like, weights)]
+        if trimmed:
+            gradients = [space.free_part(g) for space, g in zip(trimmed, gradients, strict=True)]
+        losses.append(float(processes.sum(loss)))
+        stepper.step(losses[-1], gradients)
+    return losses
 
 
 class Stepper:

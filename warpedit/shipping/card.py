@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, StrictUndefined
 
+from warpedit.classifier.catalogue import Catalogue
 from warpedit.locations import HUB_ID
-from warpedit.store.catalogue import Catalogue
 from warpedit.store.manifest import Accuracy, Manifest
 
 _MOST_LISTED = 300

@@ -14,8 +14,9 @@ from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_JSON_BYTES
 from warpedit.locations import HUB_ID
 from warpedit.progress import track
+from warpedit.store.files import Files
 from warpedit.store.manifest import MANIFEST, STATE, Manifest, read_manifest
-from warpedit.store.workspace import Files, Workspace
+from warpedit.store.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +44,9 @@ def push(workspace: Workspace, repo: str, private: bool, write_root: Callable[[i
         if there and not local.continues(there):
             raise WarpeditError(f"{repo} holds sessions that this workspace lacks. Pull it, or name a new repo.")
         done = len(there.sessions) if there else 0
-        tags = {number: remote.info(_tag(number)) for number in range(max(0, done - 1), len(local.sessions))}
+        tags = {number: remote.info(_tag(number)) for number in local.kept if number >= done - 1}
         for number, tagged in tags.items():
-            if tagged and (number >= done or remote.manifest(tagged.sha) != local.up_to(number)):
+            if tagged and (number >= done or not _ends_at(remote.manifest(tagged.sha), local, number)):
                 raise WarpeditError(f"The tag {_tag(number)} in {repo} holds other content. Name a new repo.")
 
         uploaded = set(there.files() if there else ())
@@ -100,6 +101,10 @@ def _commit(
         )
     uploaded.update(new)
     return commit.oid
+
+
+def _ends_at(there: Manifest | None, local: Manifest, number: int) -> bool:
+    return there is not None and len(there.sessions) == number + 1 and local.continues(there)
 
 
 def _tag(number: int) -> str:

@@ -1,11 +1,11 @@
-"""What `log` shows."""
+"""What `log` and `classes` show. Neither needs the model."""
 
-from typing import Any
-
+from warpedit.classifier.results import ClassInfo, LogEntry
+from warpedit.store.index import read_catalogue, read_index
 from warpedit.store.workspace import Workspace
 
 
-def log_entries(workspace: Workspace) -> list[dict[str, Any]]:
+def log_entries(workspace: Workspace) -> list[LogEntry]:
     return [
         {
             "session": session.number,
@@ -14,8 +14,15 @@ def log_entries(workspace: Workspace) -> list[dict[str, Any]]:
             "created": session.created,
             "classes": session.class_count,
             "frozen_share": session.frozen_share,
-            "accuracy": session.accuracy and session.accuracy.model_dump(),
-            "calibration": session.calibration and session.calibration.model_dump(),
+            "frozen_of_freezable": session.frozen_of_freezable,
+            "accuracy": session.accuracy.model_dump() if session.accuracy else None,
+            "calibration": session.calibration.model_dump() if session.calibration else None,
+            "restores": session.restores,
+            "pruned": session.state is None,
         }
         for session in workspace.manifest.sessions
     ]
+
+
+def class_entries(workspace: Workspace) -> list[ClassInfo]:
+    return read_catalogue(workspace, read_index(workspace, workspace.current)).describe()

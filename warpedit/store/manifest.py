@@ -2,24 +2,27 @@
 
 import hashlib
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from warpedit.errors import WarpeditError
-from warpedit.records import Calibration, HeadName, Record, Share, TuneMode, Tuning, parse
+from warpedit.records import Calibration, Record, Share, TuneMode, Tuning, parse
+from warpedit.store.migration import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "warpedit.json"
 STATE = "state"
 # The only names that a manifest may give, so that it cannot point outside its folder.
 STORED_NAME = r"[a-z]+-[0-9a-f]{16}\.(json|safetensors)"
+Name = Annotated[str, Field(pattern=f"^{STORED_NAME}$")]
+Action = Literal["init", "add", "remove", "rename", "calibrate", "rollback", "forget", "move", "merge", "rebuild"]
 
 
 class Stored(Record):
     """A file in the state folder. It is named after its content, and never changes."""
 
-    name: str = Field(pattern=f"^{STORED_NAME}$")
+    name: Name
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
     size: int = Field(ge=0)
 
@@ -30,19 +33,26 @@ class TunedLayer(Record):
 
 
 class Setup(Record):
-    """What `init` fixed."""
+    """What `init` or `rebuild` fixed."""
 
-    library: Literal["timm", "transformers"]
+    library: str
     model: str | None  # a Hub id; never a local path
-    head: HeadName
+    licence: dict[str, str] = {}  # the base model's, as its card gives it
+    head: str
+    head_options: dict[str, int | float | None] = {}
     tune: TuneMode
     tuning: Tuning
     seed: int
+    base_epochs: int = 0
     layers: list[TunedLayer]
     versions: dict[str, str]
     description: Stored
     weights: Stored
     bases: Stored | None
+
+    @property
+    def files(self) -> list[Stored]:
+        return [one for one in (self.description, self.weights, self.bases) if one]
 
 
 class Accuracy(Record):
@@ -53,51 +63,72 @@ class Accuracy(Record):
     harmonic_mean: Share | None
 
 
-class Session(Record):
-    """The whole state after one change, so that any session opens without the others."""
+class Format1State(Record):
+    """The files in which format 1 kept a session's state."""
 
+    classes: Name
+    head: Name
+    tuned: Name | None
+    masks: Name | None
+
+
+class Session(Record):
+    id: str  # a hash over this session and all before it, which pruning leaves alone
     number: int
-    action: Literal["init", "add", "remove", "rename", "calibrate", "rollback"]
+    action: Action
     summary: str
     created: str
     class_count: int
     next_id: int
-    classes: Stored
-    head: Stored
-    tuned: Stored | None
-    masks: Stored | None
-    report: Stored | None
-    calibration: Calibration | None
-    frozen_share: Share | None
-    frozen_by_layer: dict[str, Share]
-    accuracy: Accuracy | None  # on the photos given to --check or calibrate
+    setup: int = Field(default=0, ge=0)
+    state: Name | Format1State | None  # None once pruned
+    report: Name | None = None
+    files: list[Stored] = []  # those that it needs and no earlier session does
+    calibration: Calibration | None = None
+    frozen_share: Share | None = None
+    frozen_of_freezable: Share | None = None
+    frozen_by_layer: dict[str, Share] = {}
+    accuracy: Accuracy | None = None  # on the photos given to --check or calibrate
+    restores: int | None = None
 
 
 class Manifest(Record):
-    setup: Setup
+    setups: list[Setup]
     sessions: list[Session]
 
     @model_validator(mode="after")
-    def _numbered_in_order(self) -> "Manifest":
+    def _in_order(self) -> "Manifest":
         if [session.number for session in self.sessions] != list(range(len(self.sessions))):
             raise ValueError("sessions must be numbered 0, 1, 2, ...")
+        if any(session.setup >= len(self.setups) for session in self.sessions):
+            raise ValueError("a session names a setup that is not there")
         return self
 
-    def files(self, sessions: list[Session] | None = None) -> dict[str, Stored]:
-        """The files of the setup and of `sessions`, which default to all."""
-        owners = [self.setup, *(self.sessions if sessions is None else sessions)]
-        return {value.name: value for owner in owners for _, value in owner if isinstance(value, Stored)}
+    @property
+    def setup(self) -> Setup:
+        """That of the last session."""
+        return self.setups[self.sessions[-1].setup]
+
+    @property
+    def kept(self) -> list[int]:
+        """The numbers of the sessions that can be opened."""
+        return [session.number for session in self.sessions if session.state]
+
+    def files(self) -> dict[str, Stored]:
+        return {stored.name: stored for session in self.sessions for stored in session.files}
 
     def up_to(self, number: int) -> "Manifest":
-        return Manifest(setup=self.setup, sessions=self.sessions[: number + 1])
+        sessions = self.sessions[: number + 1]
+        return Manifest(setups=self.setups[: max(session.setup for session in sessions) + 1], sessions=sessions)
 
     def continues(self, earlier: "Manifest") -> bool:
-        """Whether this history is `earlier` followed by zero or more sessions."""
-        return self.up_to(len(earlier.sessions) - 1) == earlier
+        """Whether this history is `earlier` followed by zero or more sessions, whatever either has pruned."""
+        last = earlier.sessions[-1]
+        return last.number < len(self.sessions) and self.sessions[last.number].id == last.id
 
     def to_bytes(self) -> bytes:
         content = self.model_dump(mode="json")
-        return json.dumps({"format": FORMAT, "checksum": _checksum(content), **content}, indent=1).encode()
+        return json.dumps({"format": FORMAT, "checksum": _checksum(content), **content}).encode()
 
 
 def read_manifest(data: bytes, origin: str) -> Manifest:
@@ -113,6 +144,10 @@ def read_manifest(data: bytes, origin: str) -> Manifest:
         )
     if content.pop("checksum", None) != _checksum(content) or not content.get("sessions"):
         raise WarpeditError(f"{origin} is damaged or was edited: its checksum does not match. Restore it.")
+    try:
+        content = from_format_1(content) if version == 1 else content
+    except (KeyError, TypeError) as error:
+        raise WarpeditError(f"{origin} is damaged: it is not a manifest of format 1. Restore it.") from error
     return parse(Manifest, content, origin)
 
 

@@ -1,7 +1,7 @@
 """A manifest and its files, and the one way in which they reach a disk.
 
-History only grows, and files never change. So a save writes the new files beside the old ones and then
-renames the manifest into place: a crash at any point leaves one of two whole states, and readers need no lock.
+Files never change. So a save writes the new files beside the old ones and then renames the manifest into place:
+a crash at any point leaves one of two whole states, and readers need no lock.
 """
 
 import hashlib
@@ -9,12 +9,9 @@ import json
 import logging
 import os
 import re
-import shutil
-import tempfile
-import uuid
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,72 +19,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from warpedit.errors import WarpeditError
-from warpedit.limits import MAX_JSON_BYTES
-from warpedit.store.manifest import MANIFEST, STATE, STORED_NAME, Manifest, Session, Stored, read_manifest
+from warpedit.store.disk import PARTIAL, sizes_in, sync_folder, write_atomically
+from warpedit.store.files import Files, check_json_size
+from warpedit.store.local import LOCAL, WEIGHTS
+from warpedit.store.manifest import MANIFEST, STATE, STORED_NAME, Manifest, Session, Setup, Stored, read_manifest
 
 logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
-_PARTIAL = r"\.partial-[0-9a-f]{32}"
-
-
-class Files:
-    """Stored files: those of the folder that was opened, and new ones in a scratch folder until they are saved."""
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folders = [folder] if folder else []  # a save adds its own, so either copy may be deleted
-        self._fresh: set[str] = set()
-
-    @cached_property
-    def _scratch(self) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="warpedit-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
-
-    def put(self, role: str, suffix: str, data: bytes) -> Stored:
-        digest = hashlib.sha256(data).hexdigest()
-        stored = Stored(name=f"{role}-{digest[:16]}.{suffix}", sha256=digest, size=len(data))
-        if stored.name not in self._fresh:
-            (self._scratch / stored.name).write_bytes(data)
-            self._fresh.add(stored.name)
-        return stored
-
-    def put_json(self, role: str, value: Any) -> Stored:
-        return self.put(role, "json", json.dumps(value).encode())
-
-    def path(self, stored: Stored) -> Path:
-        """Where the file is, after checking that it is there and has its size."""
-        folders = [self._scratch] if stored.name in self._fresh else self.folders
-        path = next((f for f in folders if (f / stored.name).exists()), folders[0]) / stored.name
-        if path.is_symlink() or not path.is_file():
-            raise WarpeditError(f"{path} is missing, or is not a plain file. Restore it, or pull again.")
-        if path.stat().st_size != stored.size:
-            raise _damaged(path)
-        return path
-
-    def verified(self, stored: Stored) -> Path:
-        path = self.path(stored)
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != stored.sha256:
-                raise _damaged(path)
-        return path
-
-    def read(self, stored: Stored) -> bytes:
-        path = self.path(stored)
-        data = path.read_bytes()
-        if hashlib.sha256(data).hexdigest() != stored.sha256:
-            raise _damaged(path)
-        return data
-
-    def read_json(self, stored: Stored) -> Any:
-        _check_json_size(self.path(stored))
-        try:
-            return json.loads(self.read(stored))
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise _damaged(self.path(stored)) from error
+_OURS = re.compile(f"{PARTIAL}|{STORED_NAME}|{WEIGHTS}")
 
 
 class Workspace:
+    """Immutable: a new session gives a new workspace, over the same `files`."""
+
     def __init__(self, manifest: Manifest, files: Files) -> None:
         self.manifest, self.files = manifest, files
 
@@ -96,12 +41,18 @@ class Workspace:
         folder = Path(path).expanduser()
         if not folder.is_dir():
             raise WarpeditError(f"No such folder: {path}. `warpedit init` creates a workspace.")
-        if (manifest := _manifest_in(folder)) is None:
+        files = Files(folder.absolute())
+        if (manifest := _manifest_in(folder, files)) is None:
             raise WarpeditError(f"{path} is not a workspace: it has no {MANIFEST}. `warpedit init` creates one.")
-        files = Files(folder.absolute() / STATE)
-        for stored in manifest.files().values():
-            files.path(stored)
-        return cls(manifest, files)
+        workspace, sizes = cls(manifest, files), sizes_in(folder / STATE)
+        for name, stored in workspace.listed.items():
+            if sizes.get(name) != stored.size:
+                files.path(stored)  # says what is wrong with it
+        return workspace
+
+    @cached_property
+    def listed(self) -> dict[str, Stored]:
+        return self.manifest.files()
 
     @property
     def current(self) -> Session:
@@ -110,39 +61,69 @@ class Workspace:
     def session(self, number: int) -> Session:
         if not 0 <= number <= self.current.number:
             raise WarpeditError(f"There is no session {number}. Sessions run from 0 to {self.current.number}.")
+        if not self.manifest.sessions[number].state:
+            raise WarpeditError(f"Session {number} was pruned. The oldest that is kept is {self.manifest.kept[0]}.")
         return self.manifest.sessions[number]
 
-    def append(self, session: Session) -> None:
-        self.manifest = Manifest(setup=self.manifest.setup, sessions=[*self.manifest.sessions, session])
+    def stored(self, name: str) -> Stored:
+        """A file of the manifest, or one that was just put."""
+        if found := self.listed.get(name) or self.files.made.get(name):
+            return found
+        raise WarpeditError(f"The workspace is damaged: it needs {name}, which {MANIFEST} does not list.")
+
+    def read_json(self, name: str) -> Any:
+        return self.files.read_json(self.stored(name))
+
+    def appended(self, needs: Iterable[str], fields: Mapping[str, Any], new_setup: Setup | None = None) -> "Workspace":
+        """With one more session, which has these `fields` and `needs` the files of these names."""
+        setups, sessions = [*self.manifest.setups, *filter(None, [new_setup])], self.manifest.sessions
+        fields = {
+            "setup": len(setups) - 1 if new_setup else self.current.setup,
+            **fields,
+            "id": "",
+            "number": len(sessions),
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "files": [self.stored(name) for name in dict.fromkeys(needs) if name not in self.listed],
+        }
+        session = Session(**fields)
+        chain = [sessions[-1].id if sessions else "", session.model_dump(mode="json")]
+        session = session.model_copy(update={"id": hashlib.sha256(json.dumps(chain).encode()).hexdigest()[:16]})
+        return Workspace(Manifest(setups=setups, sessions=[*sessions, session]), self.files)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write to a new folder, or bring a folder with an earlier state of this history up to date."""
-        folder = Path(path).expanduser()
+        folder = Path(path).expanduser().absolute()
         if not (folder / MANIFEST).exists():
-            check_vacant(folder)
+            check_vacant(path)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            there = _manifest_in(folder)
+            there = _manifest_in(folder, self.files)
             if there and not self.manifest.continues(there):
                 raise WarpeditError(
                     f"{path} holds sessions that this model lacks, and saving would lose them. "
                     "Load it again and repeat the change, or use another folder."
                 )
+            if there and there.kept[0] > self.manifest.kept[0]:
+                raise WarpeditError(
+                    f"{path} has been pruned, and saving would bring back what was dropped. "
+                    "Load it again and repeat the change, or use another folder."
+                )
             (folder / STATE).mkdir(exist_ok=True)
             try:
-                saved = there.files() if there else {}
-                for name, stored in self.manifest.files().items():
-                    if name not in saved or not _intact(Files(folder / STATE), stored, name in self._needed):
-                        write_atomically(folder / STATE / name, self.files.read(stored))
-                write_atomically(folder / MANIFEST, self.manifest.to_bytes())
+                self._write(folder, there.files() if there else {})
             finally:
-                _sweep(folder)
-        if folder.absolute() / STATE not in self.files.folders:
-            self.files.folders.append(folder.absolute() / STATE)
+                _sweep(folder, self.files)
+        self.files.also_in(folder)
 
-    @property
-    def _needed(self) -> dict[str, Stored]:
-        return self.manifest.files([self.current])
+    def _write(self, folder: Path, saved: dict[str, Stored]) -> None:
+        sizes, data = sizes_in(folder / STATE), self.manifest.to_bytes()
+        for name, stored in self.listed.items():
+            if name not in saved or sizes.get(name) != stored.size:
+                write_atomically(folder / STATE / name, self.files.read(stored), sync=False)
+        sync_folder(folder / STATE)  # those renames must be on disk before the manifest's is
+        self.files.local.save_sources(folder, self.listed)
+        self.files.last_manifest = data, self.manifest
+        write_atomically(folder / MANIFEST, data)
 
 
 def check_vacant(path: str | os.PathLike[str]) -> None:
@@ -169,57 +150,32 @@ def locked(path: str | os.PathLike[str]) -> Iterator[None]:
         lock.release()
 
 
-def _manifest_in(folder: Path) -> Manifest | None:
+def _manifest_in(folder: Path, files: Files) -> Manifest | None:
     path = folder / MANIFEST
-    for link in (path, folder / STATE):
+    for link in (path, folder / STATE, folder / LOCAL):
         if link.is_symlink():
             raise WarpeditError(f"{link} is a link. A workspace must hold its own files: copy them in.")
     if not path.is_file():
         return None
-    _check_json_size(path)
-    return read_manifest(path.read_bytes(), str(path))
+    check_json_size(path)
+    data, last = path.read_bytes(), files.last_manifest
+    if last is None or last[0] != data:
+        last = files.last_manifest = data, read_manifest(data, str(path))
+    return last[1]
 
 
-def _intact(files: Files, stored: Stored, thoroughly: bool) -> bool:
-    with suppress(WarpeditError):
-        return bool(files.verified(stored) if thoroughly else files.path(stored))
-    return False
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".partial-{uuid.uuid4().hex}")
-    with partial.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-    if os.name == "posix":  # the rename must be on disk before the next one is
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _sweep(folder: Path) -> None:
-    """Delete what an interrupted or failed save left behind."""
-    manifest = _manifest_in(folder)
+def _sweep(folder: Path, files: Files) -> None:
+    """Delete what was pruned, and what an interrupted or failed save left behind."""
+    manifest = _manifest_in(folder, files)
     wanted = manifest.files() if manifest else {}
-    for path in [*folder.glob(".partial-*"), *(folder / STATE).iterdir()]:
-        if path.name not in wanted and re.fullmatch(f"{_PARTIAL}|{STORED_NAME}", path.name):
+    unwanted = [folder / STATE / name for name in os.listdir(folder / STATE) if name not in wanted]  # noqa: PTH208
+    for path in [*folder.glob(".partial-*"), *unwanted]:
+        if _OURS.fullmatch(path.name):
             path.unlink()
+    files.local.sweep(folder, wanted)
 
 
 def _is_ours(path: Path) -> bool:
-    if path.name == STATE:
+    if path.name in (STATE, LOCAL):
         return path.is_dir() and all(map(_is_ours, path.iterdir()))
-    return path.name in (_LOCK, ".DS_Store") or bool(re.fullmatch(f"{_PARTIAL}|{STORED_NAME}", path.name))
-
-
-def _check_json_size(path: Path) -> None:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise WarpeditError(f"{path} is past the limit of {MAX_JSON_BYTES // 2**20} MiB for a JSON file.")
-
-
-def _damaged(path: Path) -> WarpeditError:
-    return WarpeditError(f"{path} is damaged: it is not the file that was saved. Restore it, or pull again.")
+    return path.name in (_LOCK, ".DS_Store") or bool(_OURS.fullmatch(path.name))

@@ -1,0 +1,90 @@
+"""Commands that put a mistake right, or drop what is no longer wanted."""
+
+from typing import Annotated
+
+import typer
+
+from warpedit.classifier.results import Correction
+from warpedit.cli.options import Device, Json, Name, Work
+from warpedit.cli.output import say, show_json, show_session
+from warpedit.cli.workspaces import edited
+
+Chosen = Annotated[
+    list[str], typer.Argument(metavar="EXAMPLE...", help="Ids from `examples`, or the photos or sentences themselves.")
+]
+
+
+def forget(work: Work, examples: Chosen, json: Json = False, device: Device = None) -> None:
+    """Take examples back."""
+    with edited(work, device) as editor:
+        report = editor.forget(examples)
+    _show(report, json)
+
+
+def move(
+    work: Work,
+    examples: Chosen,
+    to: Annotated[str, typer.Option(metavar="NAME", help="Their right class, which may be new.")],
+    json: Json = False,
+    device: Device = None,
+) -> None:
+    """Put examples in another class."""
+    with edited(work, device) as editor:
+        report = editor.move(examples, to)
+    _show(report, json)
+
+
+def merge(
+    work: Work,
+    name: Name,
+    into: Annotated[str, typer.Option(metavar="NAME", help="The class that stays.")],
+    json: Json = False,
+    device: Device = None,
+) -> None:
+    """Give one class's examples to another."""
+    with edited(work, device) as editor:
+        report = editor.merge(name, into)
+    _show(report, json)
+
+
+def remove(work: Work, name: Name, json: Json = False, device: Device = None) -> None:
+    """Retire a class."""
+    with edited(work, device) as editor:
+        editor.remove(name)
+    show_session(editor.log()[-1], json)
+
+
+def rename(
+    work: Work,
+    old: Name,
+    new: Annotated[str, typer.Argument(help="Its new name.")],
+    json: Json = False,
+    device: Device = None,
+) -> None:
+    """Rename a class. It keeps its id."""
+    with edited(work, device) as editor:
+        editor.rename(old, new)
+    show_session(editor.log()[-1], json)
+
+
+def prune(
+    work: Work,
+    keep: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the last sessions stay.")],
+    json: Json = False,
+    device: Device = None,
+) -> None:
+    """Delete older sessions' files, and with them any forgotten example. This cannot be undone."""
+    with edited(work, device) as editor:
+        report = editor.prune(keep)
+    return show_json(report) if json else say(f"{report['summary']}.")
+
+
+def _show(report: Correction, json: bool) -> None:
+    if json:
+        return show_json(report)
+    if report["session"] is None:
+        return say("Nothing to change.")
+    show_session(report, json)
+    if report["removed"]:
+        say(f"Classes that are gone: {', '.join(report['removed'])}.")
+    return say(report["note"]) if report["note"] else None

@@ -1,0 +1,122 @@
+"""Commands that answer for each input. Answers are written as they come, so memory does not grow with their number."""
+
+import csv
+import json as jsonlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from warpedit.cli.options import Device, Json, Work
+from warpedit.cli.output import inert, say, show_json, show_table
+from warpedit.cli.workspaces import opened
+from warpedit.errors import WarpeditError
+
+if TYPE_CHECKING:
+    from warpedit.editor import Editor
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="INPUT...", help="Photos, or folders of them. Or sentences, where - is standard input."),
+]
+File = Annotated[Path | None, typer.Option("--file", metavar="FILE", help="Sentences, one a line, or a table.")]
+Answer = Mapping[str, Any]
+
+
+def predict(
+    work: Work,
+    images: Inputs = None,
+    top: Annotated[int, typer.Option(min=1, help="How many classes --json ranks.")] = 5,
+    json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each input, as it is answered.")] = False,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a line of JSON for each input, likewise.")] = False,
+    explain: Annotated[int, typer.Option(min=0, metavar="N", help="Show the N nearest examples.")] = 0,
+    keep_going: Annotated[bool, typer.Option("--keep-going", help="Report unreadable inputs, and go on.")] = False,
+    file: File = None,
+    device: Device = None,
+) -> None:
+    """Classify photos or sentences."""
+    if json + as_csv + jsonl > 1:
+        raise WarpeditError("Choose one of --json, --jsonl and --csv.")
+    editor, on_error = opened(work, device), "report" if keep_going else "raise"
+    answers = editor.iter_predict(_inputs(editor, images, file), top=top, explain=explain, on_error=on_error)
+    if json:
+        show_json(list(answers))
+    elif jsonl:
+        for answer in answers:
+            sys.stdout.write(jsonlib.dumps(answer) + "\n")
+            sys.stdout.flush()
+    elif as_csv:
+        _write_csv(answers, explain, keep_going)
+    else:
+        show_table(["input", "label", "score", "familiarity", *["nearest"] * bool(explain)], _rows(answers, explain))
+
+
+def embed(
+    work: Work,
+    images: Inputs = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.npy", help="Write a NumPy array there.")] = None,
+    json: Json = False,
+    file: File = None,
+    device: Device = None,
+) -> None:
+    """Give the features that the head reads: a row for each input, in the order of `predict`."""
+    if out and out.suffix != ".npy":
+        raise WarpeditError(f"--out is a NumPy file. End its name in .npy, unlike {out}.")
+    import io
+
+    import numpy as np
+
+    from warpedit.store.disk import write_atomically
+
+    editor = opened(work, device)
+    rows = editor.embed(_inputs(editor, images, file))
+    if out is None:
+        return show_json(rows.tolist()) if json else np.savetxt(sys.stdout, rows, "%.8g", ",")
+    np.save(buffer := io.BytesIO(), rows)
+    write_atomically(out, buffer.getvalue())
+    return show_json({"path": str(out), "shape": rows.shape}) if json else say(f"Wrote {len(rows)} rows to {out}.")
+
+
+def _inputs(editor: "Editor", given: list[str] | None, file: Path | None) -> list[Any]:
+    inputs: list[Any] = [*(given or []), *filter(None, [file])]
+    if editor.kind == "text":
+        if inputs or not sys.stdin.isatty():
+            return [sys.stdin.buffer if one == "-" else one for one in inputs or ["-"]]
+        raise WarpeditError("Give sentences as arguments, with --file, or on standard input.")
+    if not inputs:
+        raise WarpeditError("Give photos, or folders of them.")
+    return inputs
+
+
+def _rows(answers: Iterable[Answer], explain: int) -> Iterator[list[str]]:
+    for one in answers:
+        if "error" in one:
+            yield [one["input"], f"(error: {one['error']})", *["-"] * (2 + bool(explain))]
+        else:
+            numbers = f"{one['score']:.3f}", f"{one['familiarity']:.3f}"
+            yield [one["input"], one["label"] or "(unknown)", *numbers, *([_nearest(one)] if explain else [])]
+
+
+def _write_csv(answers: Iterable[Answer], explain: int, keep_going: bool) -> None:
+    keys = ["input", "label", "score", "familiarity", *["nearest"] * bool(explain), *["error"] * keep_going]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(keys)
+    for answer in answers:
+        cells = {**answer, "nearest": _nearest(answer)}
+        writer.writerow([_cell(cells.get(key)) for key in keys])
+        sys.stdout.flush()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + inert(value)
+
+
+def _nearest(answer: Answer) -> str:
+    found = answer.get("nearest", [])
+    return "; ".join(f"{one['label']}: {one['source'] or one['id']} ({one['similarity']:.2f})" for one in found)

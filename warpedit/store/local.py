@@ -1,0 +1,91 @@
+"""WORK/local: what stays on this machine. No manifest lists it, so it is never pushed, and any of it may be deleted.
+
+It holds the examples' file names or sentences, the server's thumbnails, and the tuned layers as they now are.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from warpedit.store.disk import PARTIAL, write_atomically
+
+LOCAL = "local"
+WEIGHTS = r"weights(-[0-9a-f]{16}){2}\.safetensors"
+_EXAMPLES = re.compile(r"examples-([0-9a-f]{16})\.safetensors")
+_SOURCES = re.compile(r"sources-([0-9a-f]{16})\.json")
+
+
+class Local:
+    def __init__(self, folders: list[Path]) -> None:
+        self._folders = folders  # shared with the owner, who adds to it
+        self._sources: dict[str, bytes] = {}
+        self.dropped: set[str] = set()  # ids of pruned examples, whose thumbnails the next save deletes
+
+    def put_sources(self, examples_file: str, sources: Sequence[str | None]) -> None:
+        if any(sources):
+            self._sources[_sources_name(examples_file)] = json.dumps(list(sources)).encode()
+
+    def sources(self, examples_file: str, count: int) -> list[str | None]:
+        with suppress(ValueError, TypeError, RecursionError):
+            found = json.loads(self._read(_sources_name(examples_file)) or b"")
+            if isinstance(found, list) and len(found) == count:
+                return [one if isinstance(one, str) else None for one in found]
+        return [None] * count
+
+    def save_sources(self, folder: Path, listed: Iterable[str]) -> None:
+        present = set(_names_in(folder))
+        for name in (_sources_name(one) for one in listed if _EXAMPLES.fullmatch(one)):
+            if name not in present and (data := self._read(name)):
+                (folder / LOCAL).mkdir(exist_ok=True)
+                write_atomically(folder / LOCAL / name, data, sync=False)
+
+    def sweep(self, folder: Path, listed: Container[str]) -> None:
+        for name in _names_in(folder):
+            match = _SOURCES.fullmatch(name)
+            if (match and f"examples-{match[1]}.safetensors" not in listed) or re.fullmatch(PARTIAL, name):
+                (folder / LOCAL / name).unlink(missing_ok=True)
+
+    def drop_thumbnails(self, folder: Path) -> None:
+        while self.dropped and not (folder / LOCAL / "thumbnails").is_symlink():
+            (folder / LOCAL / "thumbnails" / f"{self.dropped.pop()}.jpg").unlink(missing_ok=True)
+
+    def weights(self, key: str) -> bytes | None:
+        """The tuned layers that `key` names, if some folder has them whole."""
+        for path in (path for folder in self._folders for path in (folder / LOCAL).glob(f"weights-{key}-*")):
+            with suppress(OSError):
+                if path.is_file() and path.name == _weights_name(key, data := path.read_bytes()):
+                    return data
+        return None
+
+    def keep_weights(self, folder: Path, key: str | None, make: Callable[[], bytes]) -> None:
+        """Hold this one copy, so that opening need not apply every session's change. Failing to costs only time."""
+        copies = [name for name in _names_in(folder) if re.fullmatch(WEIGHTS, name)]
+        if key and any(name.startswith(f"weights-{key}-") for name in copies):
+            return
+        with suppress(OSError):
+            for name in copies:
+                (folder / LOCAL / name).unlink()
+            if key:
+                (folder / LOCAL).mkdir(exist_ok=True)
+                data = make()
+                write_atomically(folder / LOCAL / _weights_name(key, data), data, sync=False, durable=False)
+
+    def _read(self, name: str) -> bytes | None:
+        paths = (folder / LOCAL / name for folder in self._folders)
+        found = (path.read_bytes() for path in paths if path.is_file() and not path.is_symlink())
+        return self._sources.get(name) or next(found, None)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in (folder / LOCAL).iterdir()] if (folder / LOCAL).is_dir() else []
+
+
+def _sources_name(examples_file: str) -> str:
+    return f"sources-{examples_file.partition('-')[2].partition('.')[0]}.json"
+
+
+def _weights_name(key: str, data: bytes) -> str:
+    return f"weights-{key}-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"

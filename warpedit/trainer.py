@@ -1,0 +1,149 @@
+"""The session loop for people who bring their own model and loaders."""
+
+import copy
+import os
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from warpedit.classifier.catalogue import Catalogue
+from warpedit.classifier.fitting import HeadSpec
+from warpedit.classifier.metrics import evaluation
+from warpedit.classifier.results import Evaluation
+from warpedit.errors import WarpeditError
+from warpedit.records import Tuning, parse
+from warpedit.runtime import uncompiled
+from warpedit.sessions.learning import learn
+from warpedit.sessions.plan import Plan, resolve_tune
+from warpedit.sessions.processes import Processes
+from warpedit.sessions.samples import LoaderSamples, as_model_input
+from warpedit.sessions.starting import from_base
+from warpedit.sessions.twins import twin
+from warpedit.store.run import Run, read_run, write_run
+
+
+class SessionTrainer:
+    """Few-shot class-incremental sessions on any module that maps a batch to features (batch, width).
+
+    Call `fit_base` once and `fit_session` for each later session. Loaders yield `(inputs, labels)`, where
+    classes are numbered from 0 in the order of their arrival. Under several processes, give each the whole,
+    unprepared and unshuffled loader: the trainer divides it.
+
+    Sessions compute in float32 on modules of their own. Each ends by writing the tuned weights into `model`,
+    which keeps its dtype, mode and layers.
+
+    Args:
+        head: "whitened", "prototype" or "gkeal".
+        tune: "warp", "none", or "full" for the same layers unprotected. The default is "warp", or "none"
+            with the gkeal head.
+        accelerator: Gives the device and the processes. By default they come from the launcher.
+        device: Where the model runs. The default is CUDA if there is one, or else the CPU.
+        settings: Any of the tuning settings in docs/api.md, such as `layers`, `rank` or `fraction`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        head: str = "whitened",
+        tune: str | None = None,
+        accelerator: Any = None,
+        device: Any = None,
+        **settings: Any,
+    ) -> None:
+        if head == "appended":
+            raise WarpeditError("The appended head extends a model's own, so it needs the Editor.")
+        if isinstance(settings.get("layers"), str) and settings["layers"] != "auto":
+            settings["layers"] = [settings["layers"]]
+        self._head, self._tune = HeadSpec(head), resolve_tune(head, tune)
+        self._tuning = parse(Tuning, settings, "The tuning settings")
+        self._processes = Processes(accelerator, device)
+        self._model = uncompiled(model).to(self._processes.device)
+        self._run: Run | None = None
+
+    @classmethod
+    def load(
+        cls, model: nn.Module, path: str | os.PathLike[str], *, accelerator: Any = None, device: Any = None
+    ) -> Self:
+        """Go on from `save`. `model` is the one that the saved trainer started from, or ended with."""
+        trainer = cls(model, accelerator=accelerator, device=device)
+        run = read_run(path, twin(trainer._model), trainer._processes)
+        trainer._head, trainer._tune, trainer._tuning = run.plan.head, run.plan.tune, run.plan.tuning
+        trainer._publish(run)
+        return trainer
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tuned layers, bases, masks and examples to the folder `path`, without the rest of the model."""
+        run = self._current()
+        if self._processes.rank == 0:
+            write_run(path, run)
+
+    def fit_base(self, loader: Iterable[Any]) -> None:
+        """Build the head from the base classes, and protect what they need."""
+        samples, backbone = LoaderSamples(loader), twin(self._model)
+        catalogue, example = _with_labels(Catalogue(), samples.labels, 0), samples.batch([(0, 0)])
+        plan = Plan.make(backbone, example, self._head, self._tune, self._tuning, self._processes, compact=False)
+        self._publish(Run(plan, from_base(plan, backbone, catalogue, samples), example))
+
+    def fit_session(self, loader: Iterable[Any]) -> list[float]:
+        """Learn new classes, or more of known ones. Returns the loss at each tuning step."""
+        run, samples = self._current(), LoaderSamples(loader)
+        number = len(run.snapshot.examples.blocks) + bool(run.snapshot.examples.pool)
+        catalogue = _with_labels(run.snapshot.catalogue, samples.labels, number)
+        lesson = learn(run.plan, run.snapshot, catalogue, samples, number)
+        self._publish(replace(run, snapshot=lesson.snapshot))
+        return lesson.losses
+
+    @torch.no_grad()
+    def logits(self, inputs: Tensor) -> Tensor:
+        """(batch, classes) on the CPU, in float32."""
+        return self._current().snapshot.classifier(as_model_input(inputs).to(self._processes.device)).logits
+
+    def evaluate(self, loader: Iterable[Any]) -> Evaluation:
+        """Accuracy over all classes seen, with the keys of `warpedit evaluate --json`."""
+        run, samples = self._current(), LoaderSamples(loader)
+        snapshot, labels = run.snapshot, samples.labels
+        if wrong := [label for label in labels.unique().tolist() if not 0 <= label < len(snapshot.catalogue)]:
+            raise WarpeditError(f"Label {wrong[-1]} is not one of the {len(snapshot.catalogue)} classes seen.")
+        features = run.plan.reader(snapshot.backbone, exact=True).features(samples, 1, "Evaluating")[:, 0]
+        predicted = torch.cat([snapshot.readout(part).argmax(1) for part in features.split(1024)])
+        return evaluation(snapshot.catalogue, predicted, labels, [f"sample {index}" for index in range(len(labels))])
+
+    def classifier(self) -> nn.Module:
+        """The backbone and the head as one float32 module from inputs to logits. It is a copy, and is yours."""
+        snapshot = self._current().snapshot
+        parts = OrderedDict(backbone=snapshot.backbone, head=snapshot.readout)
+        return copy.deepcopy(nn.Sequential(parts)).to(self._processes.device).eval()
+
+    def _current(self) -> Run:
+        """With the caller's model as it is now, since they may have changed it or loaded weights into it."""
+        if self._run is None:
+            raise WarpeditError("There are no classes yet. Call fit_base(loader) first.")
+        plan, snapshot = self._run.plan, self._run.snapshot
+        theirs = plan.weights_in(self._model)
+        # Rounding a tuned layer to half precision at every session would lose most of its change.
+        exact = {
+            name: ours
+            for name, ours in plan.weights_in(snapshot.backbone).items()
+            if theirs[name].dtype != ours.dtype and ours.to(theirs[name]).equal(theirs[name])
+        }
+        return replace(self._run, snapshot=replace(snapshot, backbone=twin(self._model, exact)))
+
+    @torch.no_grad()
+    def _publish(self, run: Run) -> None:
+        tuned = run.plan.weights_in(run.snapshot.backbone)
+        for name, weight in run.plan.weights_in(self._model).items():
+            weight.copy_(tuned[name])
+        self._run = run
+
+
+def _with_labels(catalogue: Catalogue, labels: Tensor, session: int) -> Catalogue:
+    known = len(catalogue)
+    new = [label for label in labels.unique().tolist() if not 0 <= label < known]
+    if new != list(range(known, known + len(new))):
+        raise WarpeditError(f"New classes must be numbered from {known} without gaps, not {new[:10]}.")
+    return catalogue.with_classes(list(map(str, new)), session)
