@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -153,6 +154,16 @@ def test_any_write_to_a_rotated_weight_is_refused(write):
         write(layer.weight)
     for own in (layer.weight.clone(), layer.weight.data.clone(), copy.deepcopy(layer.weight)):
         assert type(own) is torch.Tensor
+
+
+def test_a_rotated_weight_reads_as_any_tensor():
+    plain = CASES["linear"].model()
+    weight = rotate_model(copy.deepcopy(plain), "0", CASES["linear"].batches())[0].weight
+    assert_close(plain[0].weight, weight)
+    assert_close(weight, plain[0].weight)
+    assert_close(pickle.loads(pickle.dumps(weight)), weight.data)
+    assert weight.data.numpy().tolist() == weight.tolist()
+    assert not isinstance(weight, nn.Parameter)
 
 
 def test_per_sample_gradients_and_tracing_see_an_ordinary_model():

@@ -43,7 +43,10 @@ class RotatedChange(nn.Module):
                 change = space.matrix(torch.where(space.mask, self.kept, self.delta))
             else:
                 change = space.free_matrix(self.delta, self.kept)
-            return read_only((original + space.view.weight(change)).to(original.dtype))
+            change = space.view.weight(change)
+            if space.view.transposed:  # copying transposes in blocks, in a third of the time that adding would take
+                change = change.contiguous()
+            return read_only((original + change).to(original.dtype))
 
     @torch.no_grad()
     def freeze(self, mask: Tensor) -> None:

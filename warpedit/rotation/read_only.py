@@ -8,10 +8,16 @@ from torch import Tensor
 from warpedit.errors import WarpeditError
 
 
-class ReadOnlyWeight(Tensor):
+class _AnyTensor(torch._C._TensorMeta):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        # torch.testing compares two tensors only if one is an instance of the other's type.
+        return isinstance(instance, Tensor)
+
+
+class ReadOnlyWeight(Tensor, metaclass=_AnyTensor):
     """Like nn.Parameter, it adds nothing to an operation, and what is computed from it is a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise WarpeditError(

@@ -49,7 +49,8 @@ def save_rotation(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     plain, folder = unwrapped(model), Path(path)
     skipped, rotated = rotation_summary(plain).skipped, rotated_layers(plain)
-    base, tensors = _state(plain), {}
+    base = _state(plain)
+    tensors: dict[str, Tensor] = {}
     for layer, change in rotated:
         stock = _key(layer.name, layer.attribute)
         chain = _key(layer.name, f"parametrizations.{layer.attribute}.")
