@@ -17,7 +17,6 @@ TRANSFORMER = {"embed_dim": 24, "depth": 3, "num_heads": 2}
 TIMM = {
     "test_convnext": {},
     "test_efficientnet": {},
-    "mobilenetv3_small_050": {},
     "swin_tiny_patch4_window7_224": {
         "img_size": 32,
         "embed_dim": 8,
@@ -55,8 +54,8 @@ HF = {
 
 def build(name):
     """The model, and the options that `Editor.create` needs for it."""
-    if name in TIMM:
-        return tiny_timm(name, **TIMM[name]), {"model_args": TIMM[name]}
+    if name.islower():
+        return tiny_timm(name, **TIMM.get(name, {})), {"model_args": TIMM.get(name)}
     architecture = getattr(transformers, name)
     return architecture(architecture.config_class(num_labels=12, **HF[name])), {}
 

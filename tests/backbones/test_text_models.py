@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.backbones import text_builders as tiny
 from tests.backbones.stock import assert_exports, with_one_more_class
-from warpedit import WarpeditError
+from warpedit import Editor, WarpeditError
 from warpedit.backbones.loading import load_backbone, unpack
 from warpedit.backbones.tokens import Tokens, TokenSettings
 
@@ -158,3 +158,16 @@ def test_a_prompt_whose_space_joins_the_next_word_is_built_in_too(tmp_path):
         tmp_path
     )
     assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("pie").ids == tokenizer.encode("q: pie").ids
+
+
+@pytest.mark.parametrize("name", ["cls, dense and a prompt", "static"])
+def test_an_encoder_learns_saves_and_exports_through_the_editor(tmp_path, name):
+    tune = "none" if name == "static" else None
+    editor = Editor.create(ENCODERS[name](tmp_path / "model"), base=tiny.sentences(["card", "refund"]), tune=tune)
+    editor.add(tiny.sentences(["weather"]))
+    editor.save(tmp_path / "work")
+    Editor.load(tmp_path / "work").export(tmp_path / "out")
+    stock = encoded(tmp_path / "out").softmax(1)
+    for answer, row in zip(editor.predict(TEXTS), stock.tolist(), strict=True):
+        expected = dict(zip(["card", "refund", "weather"], row, strict=True))
+        assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(expected, abs=1e-4)
