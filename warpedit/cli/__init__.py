@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from warpedit.cli import changing, correcting, predicting, reading, research, shipping, starting
+from warpedit.cli import changing, correcting, predicting, reading, research, serving, shipping, starting
 from warpedit.cli.output import show_error, showing_logs
 from warpedit.errors import WarpeditError
 
@@ -28,7 +28,7 @@ _PANELS: dict[str, Sequence[Callable[..., None]]] = {
         correcting.remove,
         correcting.prune,
     ),
-    "Answer": (predicting.predict, predicting.embed),
+    "Answer": (predicting.predict, predicting.embed, serving.serve),
     "Look": (reading.evaluate, reading.classes, reading.examples, reading.log, reading.report),
     "Ship": (shipping.export, shipping.push, shipping.pull),
     "Research": (research.run,),

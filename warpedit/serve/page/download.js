@@ -1,0 +1,58 @@
+import { request } from "./api.js";
+import { dialog, problem, submitting } from "./dialogs.js";
+import { fill, h } from "./dom.js";
+import { icon } from "./icons.js";
+import { state } from "./state.js";
+import { complain, tell } from "./toasts.js";
+
+const FORMATS = {
+  image: [
+    ["format=app", "For an app or a website", "One ONNX file that takes a photo’s pixels and gives the class, or unknown."],
+    ["format=app&int8=true", "For an app, smaller", "The same in 8-bit numbers. It is checked against the full model first."],
+    ["format=stock", "For Python", "An ordinary model for timm or transformers."],
+    ["format=onnx", "Plain ONNX", "The network alone. You resize and normalise the photos."],
+  ],
+  text: [
+    ["format=stock", "For Python", "An ordinary model for sentence-transformers or transformers."],
+    ["format=onnx", "ONNX", "For onnxruntime, with its tokenizer."],
+  ],
+};
+const KEPT_MS = 60_000;
+
+export const showDownload = () =>
+  dialog("Download the model", (finish) => {
+    const option = ([value, title, text], at) => {
+      const radio = h("input", { type: "radio", name: "format", value, checked: !at, autofocus: !at });
+      return h("label.option", {}, radio, h("span", {}, h("strong", {}, title), h("span.note", {}, text)));
+    };
+    const [go, outcome] = [h("button.primary"), h("div")];
+    const ready = (isReady) => {
+      go.disabled = !isReady;
+      fill(go, isReady ? [icon("download"), "Download"] : [h("i.spinner"), "Building and checking…"]);
+    };
+    const start = async () => {
+      ready(false);
+      fill(outcome);
+      try {
+        tell(`Downloaded ${await download(form.elements.format.value)}`);
+        finish();
+      } catch (error) {
+        if (form.isConnected) fill(outcome, problem(error.message));
+        else complain(error.message);
+        ready(true);
+      }
+    };
+    const note = h("p.note", {}, "It runs without warpedit, and comes with instructions.");
+    const form = h("form.stack", submitting(start), note, FORMATS[state.kind].map(option), outcome, h("div.actions", {}, go));
+    ready(true);
+    return form;
+  });
+
+async function download(query) {
+  const response = await request(`export?${query}`);
+  const [, name] = response.headers.get("Content-Disposition").match(/filename="(.*)"/);
+  const href = URL.createObjectURL(await response.blob());
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), KEPT_MS);
+  return name;
+}

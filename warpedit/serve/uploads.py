@@ -1,0 +1,145 @@
+"""From a request's body to inputs. A client's string is only ever content, never a path or a URL."""
+
+import base64
+from collections.abc import AsyncIterator, Sized
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PureWindowsPath
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from warpedit.data.items import Item
+from warpedit.errors import WarpeditError
+from warpedit.limits import MAX_NAME_LENGTH
+from warpedit.serve.limits import MAX_INPUTS
+from warpedit.serve.schemas import Inference, Inputs, LabelledInputs
+
+
+@dataclass(frozen=True)
+class Upload:
+    inputs: list[Item]
+    label: str | None = None
+    json: Inputs | None = None
+
+
+@asynccontextmanager
+async def read(request: Request, kind: str, json: type[Inputs]) -> AsyncIterator[Upload]:
+    """The inputs of a multipart form, of JSON in the form `json`, or of a bare body, for a model of that `kind`."""
+    media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media == "multipart/form-data":
+        form = await _form(request)
+        try:
+            yield _from_form(form, kind, labelled=json is LabelledInputs)
+        finally:
+            await form.close()
+        return
+    if not (body := await request.body()):
+        raise WarpeditError(f"The request is empty. Send {'sentences' if kind == 'text' else 'photos'} in its body.")
+    if kind == "image":
+        bare = media != "application/json" and not body.startswith(b"{")
+    elif media.startswith("image/"):
+        raise WarpeditError("This model reads text, and the request holds a photo.")
+    else:
+        bare = media == "text/plain" or (not media and json is not Inference)
+    if not bare:
+        yield _from_json(body, kind, json)
+    elif json is LabelledInputs:
+        raise WarpeditError("Send a multipart form with a label and files, or JSON with a label and inputs.")
+    else:
+        yield Upload([_photo(0, body) if kind == "image" else _sentence(0, _text(body, "The body"))])
+
+
+async def _form(request: Request) -> FormData:
+    try:
+        return await request.form(max_files=MAX_INPUTS, max_fields=MAX_INPUTS + 1)
+    except HTTPException as error:
+        if error.detail.startswith("Too many"):
+            raise _too_many() from error
+        raise
+
+
+def _from_form(form: FormData, kind: str, labelled: bool) -> Upload:
+    fields = ["label"] * labelled + ["files"] + ["texts"] * (kind == "text")
+    inputs: list[Item] = []
+    labels = []
+    for field, value in form.multi_items():
+        if field not in fields:
+            raise WarpeditError(f"The form has a field {field[:100]!r}. It takes only {' and '.join(fields)}.")
+        if isinstance(value, str) == (field == "files"):
+            raise WarpeditError(f"The field {field!r} must {'be' if field == 'files' else 'not be'} an uploaded file.")
+        if isinstance(value, str):
+            if field == "label":
+                labels.append(value)
+            else:
+                inputs.append(_sentence(len(inputs), value))
+            continue
+        name = PureWindowsPath(value.filename or "").name[-MAX_NAME_LENGTH:] or f"file {len(inputs)}"
+        if kind == "image":
+            inputs.append(Item(name, partial(_content, value)))
+        else:
+            lines = [line for line in _text(_content(value), name).splitlines() if line.strip()]
+            if len(inputs) + len(lines) > MAX_INPUTS:
+                raise _too_many()
+            inputs += [_sentence(index, line) for index, line in enumerate(lines, len(inputs))]
+    if labelled and len(labels) != 1:
+        raise WarpeditError(f"The form needs one label, the class's name, and has {len(labels)}.")
+    _check_count(inputs)
+    return Upload(inputs, labels[0] if labelled else None)
+
+
+def _from_json(body: bytes, kind: str, json: type[Inputs]) -> Upload:
+    try:
+        given = json.model_validate_json(body)
+    except ValidationError as error:
+        if error.errors()[0]["type"] == "json_invalid":
+            hint = "A bare sentence needs Content-Type: text/plain." if kind == "text" else "Check its Content-Type."
+            raise WarpeditError(f"The body is not JSON. {hint}") from error
+        raise RequestValidationError(error.errors()) from error
+    values = [given.inputs] if isinstance(given.inputs, str) else given.inputs
+    _check_count(values)
+    inputs = [_sentence(n, one) if kind == "text" else _photo(n, _base64(n, one)) for n, one in enumerate(values)]
+    return Upload(inputs, getattr(given, "label", None), given)
+
+
+def _base64(index: int, value: str) -> bytes:
+    encoded = value.partition(",")[2] if value.startswith("data:") else value
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError as error:
+        raise WarpeditError(f"Input {index} is not a photo in base64. The server reads no paths or URLs.") from error
+
+
+def _text(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise WarpeditError(f"{name} is not UTF-8 text, which is what this model reads.") from error
+
+
+def _content(upload: UploadFile) -> bytes:
+    upload.file.seek(0)
+    return upload.file.read()
+
+
+def _photo(index: int, data: bytes) -> Item:
+    return Item(f"image {index}", lambda: data, in_memory=True)
+
+
+def _sentence(index: int, text: str) -> Item:
+    return Item(text if text.strip() else f"sentence {index}", lambda: text, kind="text")
+
+
+def _check_count(inputs: Sized) -> None:
+    if not inputs:
+        raise WarpeditError("The request holds nothing to read. Send at least one photo or sentence.")
+    if len(inputs) > MAX_INPUTS:
+        raise _too_many()
+
+
+def _too_many() -> HTTPException:
+    return HTTPException(413, f"The request is past the limit of {MAX_INPUTS:,} inputs. Send fewer at a time.")
