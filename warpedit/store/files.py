@@ -27,6 +27,7 @@ class Files:
         self.local = Local(self.folders)
         self.made: dict[str, Stored] = {}
         self.last_manifest: tuple[bytes, Manifest] | None = None  # so that a save need not parse its own again
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # the workspaces over these files that are in use
         self._fresh: set[str] = set()
         self._mapped: dict[str, Any] = {}
 
@@ -59,7 +60,9 @@ class Files:
         """
         import torch
 
-        self._mapped = {name: mapped for name, mapped in self._mapped.items() if name in saved}
+        for name in self._mapped.keys() - saved.keys():  # pruned, unless a copy of the editor still has it
+            if not any(name in user.listed for user in list(self.users)):
+                self._mapped.pop(name, None)
         for name in self._fresh & saved.keys() if os.name == "posix" else ():
             with suppress(RuntimeError):  # where a file cannot be mapped, its copy stays
                 path = str(folder / STATE / name)

@@ -35,6 +35,7 @@ class Workspace:
 
     def __init__(self, manifest: Manifest, files: Files) -> None:
         self.manifest, self.files = manifest, files
+        files.users.add(self)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Workspace":
