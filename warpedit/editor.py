@@ -353,4 +353,6 @@ class Editor:
 def _load(model: Any, weights: Any, labels: Any, **how: Any) -> tuple[Any, dict[str, Any]]:
     """The backbone, and what a workspace records of where it came from."""
     backbone = load_backbone(model, weights=weights, labels=None if labels is None else read_names(labels), **how)
+    if weights is not None:  # then `model` gave only the architecture
+        return backbone, {"model": None}
     return backbone, {"model": hub_id(model), "licence": licence(model)}

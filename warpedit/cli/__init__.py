@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import typer
@@ -57,7 +58,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot encode must not end a command
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with showing_logs():
+        with showing_logs(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Image size")  # Pillow's limit, where ours is the one that holds
             app(arguments, prog_name="warpedit")
     except (WarpeditError, OSError) as error:
         show_error(error)
