@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -143,3 +144,7 @@ def test_released_flags_stay_and_no_new_one_is_required(name):
     options, released = typer.main.get_command(app).commands[name].params, COMMANDS[name].split()
     assert [one.opts[0] for one in options if one.opts[0] in released] == released
     assert all(one.opts[0].startswith("--") and not one.required for one in options if one.opts[0] not in released)
+
+
+def test_a_program_for_the_first_release_runs(tmp_path, model_folder):
+    runpy.run_path(str(Path(__file__).with_name("released_program.py")))["run"](model_folder, tmp_path)

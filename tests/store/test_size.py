@@ -1,0 +1,97 @@
+"""What a session stores, and that it is stored once."""
+
+import shutil
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from tests.builders import contents, new_editor, photos, scores, tiny_timm
+from warpedit import Editor
+from warpedit.rotation.subspace import Subspace
+from warpedit.rotation.views import as_layer
+from warpedit.sessions.change import Change
+
+
+def size(folder):
+    return sum(map(len, contents(folder).values()))
+
+
+@pytest.mark.parametrize("shape", [(300, 900), (900, 300)])
+def test_a_change_in_its_small_form_is_close_and_moves_no_frozen_coordinate(shape):
+    before, after = (as_layer("layer", nn.Linear(shape[1], shape[0]).requires_grad_(False)) for _ in range(2))
+    space = Subspace(before.view, torch.linalg.qr(torch.randn(1, shape[1], 30)).Q, None, torch.device("cpu"))
+    space.mask = torch.rand(space.mask.shape) < 0.3
+    exact = space.free_part((torch.randn(shape[0], 300) / torch.arange(1, 301)) @ torch.randn(300, shape[1]))
+    after.weight.copy_(before.weight + exact)
+    change = Change.between([before], [after], {"layer": space}, compact=True)
+    moved = change.added_to([before], {"layer": before.weight})["layer"] - before.weight
+    assert sum(tensor.nbytes for tensor in change.tensors.values()) < exact.nbytes / 7
+    assert (moved - exact).norm() < 0.1 * exact.norm()
+    assert space.coordinates(moved[None])[space.mask].abs().max() < 1e-5 * moved.abs().max()
+
+
+def test_tuned_layers_are_the_same_from_the_local_copy_the_changes_and_after_pruning(tmp_path, monkeypatch):
+    monkeypatch.setattr("warpedit.sessions.change._SMALL_LAYER", 2**20)  # so that a few changes outweigh the layers
+    editor, work = new_editor(), tmp_path / "work"
+    for names in (["mug", "nut"], ["oil"], ["pen"], ["rug"]):
+        editor.add(photos(names, 2))
+        editor.save(work)
+    (copy,) = (work / "local").glob("weights-*")
+    assert scores(Editor.load(work)) == scores(editor)
+    copy.write_bytes(copy.read_bytes()[:-4] + bytes(4))
+    assert scores(Editor.load(work)) == scores(editor)
+    editor.rollback(3)
+    third = scores(editor)
+    editor.rollback(4)
+    editor.prune(keep=2)
+    editor.save(work)
+    shutil.rmtree(work / "local")
+    assert [len(list((work / "state").glob(f"{role}-*"))) for role in ("tuned", "change")] == [1, 1]
+    loaded = Editor.load(work)
+    assert scores(loaded) == scores(editor)
+    loaded.rollback(5)
+    assert scores(loaded) == third
+
+
+def test_a_models_own_rows_and_names_are_stored_once(tmp_path):
+    editor, sizes = Editor.create(tiny_timm(num_classes=1000), image_size=32), []
+    for index in range(4):
+        editor.add(photos([f"new {index}"], 2))
+        editor.save(tmp_path)
+        sizes.append(size(tmp_path))
+    assert sizes[-1] - sizes[-2] < 1000 * 96 * 4 / 8
+    assert_close(Editor.load(tmp_path)._version.snapshot.readout.weight, editor._version.snapshot.readout.weight)
+
+
+def test_saved_files_leave_the_temporary_folder_and_outlive_the_workspace(tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    editor = new_editor()
+    first = scores(editor)
+    editor.add(photos(["mug"]))
+    assert size(tmp_path / "temporary") > 0
+    editor.save(tmp_path / "work")
+    assert size(tmp_path / "temporary") == 0
+    shutil.rmtree(tmp_path / "work")
+    editor.rollback(0)
+    editor.save(tmp_path / "again")
+    assert scores(Editor.load(tmp_path / "again")) == first
+
+
+def test_refresh_takes_what_another_editor_saved(work):
+    reader, writer = Editor.load(work), Editor.load(work)
+    writer.add(photos(["mug"]))
+    writer.save(work)
+    reader.refresh(work)
+    assert (reader.log(), scores(reader)) == (writer.log(), scores(writer))
+
+
+def test_the_frozen_share_is_also_given_against_what_can_be_frozen():
+    editor = new_editor()
+    report, spaces = editor.add(photos(["mug"])), editor._version.snapshot.spaces().values()
+    expected = float(torch.cat([space.mask.flatten() for space in spaces]).double().mean())
+    assert report["frozen_of_freezable"] == editor.log()[-1]["frozen_of_freezable"] == pytest.approx(expected)
+    assert report["frozen_share"] < expected
