@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.builders import BASE, contents, photo
+from tests.builders import BASE, contents, new_editor, photo, photos
 from tests.store.hub_standin import Repo
+from warpedit import Editor
+from warpedit.heads import HEADS
 
 ROOT = Path(__file__).parents[1]
 LAST_WORDS = {"keep-classes": "Saved as session 1", "catalogue": "'name': 'oil'", "research": "'count': 40"}
@@ -46,3 +48,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_head_in_the_developers_page_works(tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "development.md").read_text("utf-8"), re.DOTALL)
+    exec(code, names := {"__name__": __name__})
+    monkeypatch.setitem(HEADS, "nearest", names["NearestMean"])
+    editor = new_editor("nearest")
+    assert editor.add(photos(["mug"]))["classes"][0]["leave_one_out"] == 1
+    editor.forget(photo("mug"))
+    editor.save(tmp_path)
+    assert Editor.load(tmp_path).predict(photo("mug", 50))[0]["label"] == "mug"

@@ -39,7 +39,7 @@ class Head(ABC):
 
         `earlier` counts those that the mask `fresh` leaves out, and is there only to save work.
         """
-        raise NotImplementedError
+        return cls.fit(features, labels)
 
     @abstractmethod
     def updated(self, features: Tensor, labels: Tensor) -> Self:
