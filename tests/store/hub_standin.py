@@ -25,12 +25,19 @@ class Repo:
     def files(self, revision="main"):
         return self.commits[self.resolve(revision)]
 
+    def change(self, files):
+        """Commit these files, as the owner might on the Hub's site. Returns the commit's id."""
+        oid = hashlib.sha1(repr([self.resolve("main"), sorted(files)]).encode()).hexdigest()
+        self.commits[oid] = self.files() | files
+        return oid
+
 
 class StandIn(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.calls, self.uploads = {}, {}, [], []
+        self.limits = {}  # a route's name → the headers of each 429 that it is still to give
         self.failure = None  # (index of the call, status, whether the call takes effect first)
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
@@ -67,7 +74,9 @@ class StandIn(ThreadingHTTPServer):
         files = dict(repo.files())
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
-            if line["key"] != "header":
+            if line["key"] == "deletedFile":
+                del files[value["path"]]
+            elif line["key"] != "header":
                 files[value["path"]] = (
                     self.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
                 )
@@ -113,6 +122,8 @@ class StandIn(ThreadingHTTPServer):
         for pattern, route in self.ROUTES:
             if match := re.fullmatch(pattern, request):
                 self.calls.append(route.__name__)
+                if self.limits.get(route.__name__):
+                    return 429, {"error": "Too many requests"}, self.limits[route.__name__].pop(0)
                 index, status, takes_effect = self.failure or (None, None, True)
                 failing = index == len(self.calls) - 1
                 reply = self._follow(route, match.groupdict(), body) if takes_effect or not failing else None

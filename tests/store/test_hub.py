@@ -1,15 +1,17 @@
 import io
 import re
 import shutil
+import socket
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import HfApi, ModelCard, constants
 from PIL import Image
 
-from tests.builders import BASE, PROBES, new_editor, photos, scores
+from tests.builders import BASE, PROBES, contents, new_editor, photos, scores
 from tests.store.hub_standin import Repo
 from warpedit import Editor, WarpeditError
 
@@ -103,12 +105,14 @@ def test_a_failure_at_any_step_then_a_rerun_gives_one_commit_and_tag_a_session(h
         (lambda: Repo(private=False), "is public"),
         (lambda: Repo(private=True, tags={"session-1": "0" * 40}), "session-1 .* other content"),
         (lambda: Repo(private=True, commits={"1" * 40: {"config.json": b"{}"}}), "another model"),
+        (lambda: Repo(private=True, commits={"1" * 40: {"model.safetensors": b"theirs"}}), "another model"),
+        (lambda: Repo(private=True, commits={"1" * 40: {"runs/best.PT": b"theirs"}}), r"model \(runs/best\.PT"),
     ],
 )
 def test_refused_before_any_upload(hub, repo, message):
     hub.repos[SHOP] = repo()
     with pytest.raises(WarpeditError, match=message):
-        one_session().push_to_hub(SHOP)
+        one_session("gkeal").push_to_hub(SHOP)
     assert not {"preupload", "put", "commit", "tag"} & set(hub.calls)
 
 
@@ -127,12 +131,15 @@ def test_no_photo_path_or_stray_file_goes_up(hub, cli, tmp_path, folders, model_
     cli("init", work, "--model", model_folder, "--base", folders("private-base"))
     (folders("private-new", ["mug"]) / "private-notes.txt").write_text("secret")
     cli("add", work, tmp_path / "private-new", "--check", folders("private-check", first=20))
-    for stray in (".env", "notes.txt", "state/photo.png"):
+    cli("forget", work, tmp_path / "private-new" / "mug" / "0.png")
+    (work / "local" / "thumbnails").mkdir(exist_ok=True)
+    for stray in (".env", "notes.txt", "state/photo.png", "local/thumbnails/0.jpg"):
         (work / stray).write_text("secret")
+    assert b"private-new" in b"".join(contents(work / "local").values())
     assert cli("push", work, SHOP).code == 0
     for path, data in hub.repos[SHOP].files().items():
         assert re.fullmatch(r"README\.md|config\.json|model\.safetensors|warpedit/(warpedit|state/\w+-\w+)\.\w+", path)
-        assert not re.search(b"secret|private-|" + re.escape(tempfile.gettempdir().encode()), data)
+        assert not re.search(rb"secret|private-|\d\.png|" + re.escape(tempfile.gettempdir().encode()), data)
         with pytest.raises(OSError, match="cannot identify"):
             Image.open(io.BytesIO(data))
 
@@ -155,3 +162,60 @@ def test_what_cannot_be_pulled(hub):
     with pytest.raises(WarpeditError, match="No such folder"):
         Editor.load("./wrok")
     assert hub.calls == []
+
+
+def test_a_full_cache_loads_offline_with_no_request(hub, monkeypatch, caplog):
+    editor = one_session("gkeal")
+    editor.push_to_hub(SHOP)
+    for revision in (None, "session-0"):
+        Editor.load(SHOP, revision=revision)
+    hub.calls = []
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert scores(Editor.load(SHOP)) == pytest.approx(scores(editor), abs=1e-6)
+        assert len(Editor.load(SHOP, revision="session-0").classes()) == len(BASE)
+        with pytest.raises(WarpeditError, match="offline"):
+            Editor.load("me/never-loaded")
+    assert hub.calls == []
+
+    def unplugged(*_, **__):
+        raise OSError("Network is unreachable")
+
+    caplog.clear()
+    with monkeypatch.context() as offline:
+        offline.setattr(socket, "create_connection", unplugged)
+        assert len(Editor.load(SHOP).log()) == 2
+    assert "may be out of date" in caplog.text
+    del hub.repos[SHOP]  # a Hub that answers is believed
+    with pytest.raises(WarpeditError, match="could not be pulled"):
+        Editor.load(SHOP)
+
+
+def test_a_push_waits_as_a_429_tells_it_and_says_so(hub, monkeypatch, caplog):
+    waits, editor = [], one_session("gkeal")
+    monkeypatch.setattr("warpedit.shipping.remote.time", SimpleNamespace(sleep=waits.append))
+    hub.limits = {"commit": [{"Retry-After": "1800"}, {"RateLimit": '"api";r=0;t=41'}], "tag": [{"Retry-After": "7"}]}
+    assert editor.push_to_hub(SHOP)["sessions"] == [0, 1]
+    assert waits == [1800, 42, 7]
+    assert re.search("Waiting 1800 s.*--last-only", caplog.text)
+    assert_one_commit_and_tag_each(hub.repos[SHOP], 2)
+
+    hub.limits = {"commit": [{"Retry-After": "86400"}]}
+    with pytest.raises(WarpeditError, match=r"run it again.*rate limit.*--last-only"):
+        editor.push_to_hub("me/tomorrow")
+    assert len(waits) == 3
+
+
+def test_200_sessions_go_up_in_one_commit_with_last_only(hub, cli, tmp_path):
+    editor = new_editor(tune="none")
+    editor.add(photos(["mug"]))
+    for number in range(198):
+        editor.rollback(number % 2)
+    editor.save(tmp_path / "work")
+    assert cli("push", tmp_path / "work", SHOP, "--last-only", "--json").json["sessions"] == [199]
+    assert (hub.calls.count("commit"), list(hub.repos[SHOP].tags)) == (1, ["session-199"])
+    assert len(hub.calls) < 40
+    pulled = Editor.load(SHOP)
+    assert scores(pulled) == pytest.approx(scores(editor), abs=1e-6)
+    pulled.rollback(0)
+    assert pulled.push_to_hub(SHOP)["sessions"] == [200]

@@ -43,7 +43,7 @@ def push(
     repo: Repo,
     public: Annotated[bool, typer.Option("--public", help="Create, or push to, a public repo.")] = False,
     data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="Labelled photos to measure the card's accuracy on.")
+        str | None, typer.Option("--data", metavar="DATA", help="Labelled data to measure the card's accuracy on.")
     ] = None,
     json: Json = False,
     model_only: Annotated[

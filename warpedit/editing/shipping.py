@@ -1,50 +1,70 @@
 """Exports and pushes of a version."""
 
+import logging
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 import warpedit
+from warpedit.classifier.snapshot import Snapshot
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.version import Version
-from warpedit.errors import WarpeditError
+from warpedit.errors import WarpeditError, listing
 from warpedit.shipping import hub
 from warpedit.shipping.card import write_card
-from warpedit.shipping.export import Shipment, write_stock
 from warpedit.shipping.export import export as write_export
-from warpedit.store.manifest import Accuracy
+from warpedit.shipping.export import write_stock
+from warpedit.shipping.shipment import Shipment
+from warpedit.store.manifest import Accuracy, Manifest
+
+logger = logging.getLogger(__name__)
 
 
 def export(version: Version, out: str | os.PathLike[str], kind: str, int8: bool) -> dict[str, Any]:
-    snapshot = version.snapshot
+    snapshot, manifest = version.snapshot, version.workspace.manifest
     snapshot.require_classes()
     warn_if_stale(snapshot)
-    card = partial(write_card, manifest=version.workspace.manifest, catalogue=snapshot.catalogue, kind=kind)
-    return write_export(_shipment(version), out, kind, card, int8)
+    return write_export(_shipment(version), out, kind, lambda at: write_card(at, manifest, snapshot, kind), int8)
 
 
 def push(
     version: Version, repo: str, private: bool, accuracy: Accuracy | None, model_only: bool, last_only: bool
 ) -> dict[str, Any]:
-    if model_only or last_only:
-        raise WarpeditError("Only the whole history can be pushed.")
-    workspace, past = version.workspace, version
+    manifest, past = version.workspace.manifest, version
+    sessions = manifest.kept[-1:] if last_only else manifest.kept
+    if model_only:
+        _check_model_only(version.snapshot)
+        sessions = [number for number in sessions if _has_stock_export(manifest, number)]
 
     def write_root(number: int, folder: Path) -> None:
         nonlocal past
         past = past.at(number)
-        snapshot = past.snapshot
-        kind = "stock" if isinstance(snapshot.readout, nn.Linear) and len(snapshot.catalogue) else "state"
+        kind = "stock" if _has_stock_export(manifest, number) else "state"
         if kind == "stock":
             write_stock(_shipment(past), folder)
-        latest = accuracy if number == workspace.current.number else None
-        write_card(folder, workspace.manifest.up_to(number), snapshot.catalogue, kind, repo, latest)
+        latest = accuracy if number == version.session.number else None
+        write_card(folder, manifest.up_to(number), past.snapshot, kind, repo, latest)
 
     warn_if_stale(version.snapshot)
-    return hub.push(workspace, repo, private, write_root)
+    return hub.push(version.workspace, repo, private, write_root, sessions, model_only)
+
+
+def _has_stock_export(manifest: Manifest, number: int) -> bool:
+    session = manifest.sessions[number]
+    return session.class_count > 0 and manifest.setups[session.setup].head != "gkeal"
+
+
+def _check_model_only(snapshot: Snapshot) -> None:
+    snapshot.require_classes()
+    if not isinstance(snapshot.readout, nn.Linear):
+        raise WarpeditError(
+            "The gkeal head is made of its examples' vectors, so it cannot go up without them. Push it to a private "
+            "repo without --model-only, or start a workspace with --head whitened."
+        )
+    if lone := [entry.name for entry in snapshot.catalogue.entries if entry.examples == 1 and not entry.builtin]:
+        logger.warning("These classes have one example, whose vector their weights give away:%s", listing(lone, 10))
 
 
 def _shipment(version: Version) -> Shipment:
@@ -52,6 +72,7 @@ def _shipment(version: Version) -> Shipment:
     notes = {
         "version": warpedit.__version__,
         "session": version.session.number,
+        "session_id": version.session.id,
         "class_ids": [entry.id for entry in snapshot.catalogue.entries],
         "calibration": snapshot.calibration and snapshot.calibration.model_dump(),
     }

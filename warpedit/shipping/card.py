@@ -1,14 +1,16 @@
 """The model card that goes with every export."""
 
 import re
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import urljoin
 
 from huggingface_hub import ModelCard, ModelCardData
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from warpedit.classifier.catalogue import Catalogue
+from warpedit.backbones.loading import licence
+from warpedit.classifier.snapshot import Snapshot
+from warpedit.data.items import NOUNS
 from warpedit.locations import HUB_ID
 from warpedit.store.manifest import Accuracy, Manifest
 
@@ -18,24 +20,27 @@ _MOST_LISTED = 300
 def write_card(
     folder: Path,
     manifest: Manifest,
-    catalogue: Catalogue,
+    snapshot: Snapshot,
     kind: str,
     repo: str | None = None,
     accuracy: Accuracy | None = None,
 ) -> None:
-    """`kind` is "stock", "onnx", or "state" for a repo that only warpedit can load."""
+    """`kind` is an export's format, or "state" for a repo that only warpedit can load."""
     setup, session = manifest.setup, manifest.sessions[-1]
+    backbone, catalogue = snapshot.backbone, snapshot.catalogue
     base_model = setup.model if setup.model and HUB_ID.fullmatch(setup.model) else None
     data = ModelCardData(
         base_model=base_model,
-        library_name=setup.library if kind == "stock" else None,
-        pipeline_tag="image-classification",
+        library_name=backbone.stock_library if kind == "stock" else None,
+        pipeline_tag=backbone.task,
         tags=["warpedit", "few-shot"],
+        **_licence(setup.licence or licence(base_model), base_model),
     )
     measured = {one.number: one.accuracy for one in manifest.sessions if one.accuracy}
-    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    loader = PackageLoader("warpedit", "shipping")
+    environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": markdown_text, "percent": percent}
-    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8"))
+    template = environment.get_template("card.md.jinja")
     taught = [entry for entry in catalogue.entries if not entry.builtin]
     text = template.render(
         front_matter=data.to_yaml(),
@@ -44,12 +49,21 @@ def write_card(
         session=session,
         kind=kind,
         repo=repo,
+        noun=NOUNS[backbone.kind],
+        usage=backbone.usage(repo, f"session-{session.number}") if repo else backbone.usage("."),
         builtin=len(catalogue) - len(taught),
         classes=taught[:_MOST_LISTED],
         unlisted=max(0, len(taught) - _MOST_LISTED),
         measured=measured | ({session.number: accuracy} if accuracy else {}),
     )
     ModelCard(text).save(folder / "README.md")
+
+
+def _licence(fields: dict[str, str], base_model: str | None) -> dict[str, Any]:
+    fields = {key: value for key, value in fields.items() if key.startswith("license")}
+    if base_model and "license_link" in fields:  # a link to a file of that repo would lead nowhere from this one
+        fields["license_link"] = urljoin(f"https://huggingface.co/{base_model}/blob/main/", fields["license_link"])
+    return fields
 
 
 def percent(share: Any) -> str:

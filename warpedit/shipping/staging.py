@@ -2,14 +2,22 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from warpedit.errors import WarpeditError
+
+# The files that an export of any library may have. One that the next export lacks would mislead its loader.
+EXPORTED = re.compile(
+    r"(\d+_\w+/)?(model\.(safetensors|onnx\.data)|vocab\.(txt|json)|merges\.txt|(config|modules|tokenizer|"
+    r"special_tokens_map|added_tokens|config_sentence_transformers|"
+    r"(preprocessor|processor|tokenizer|sentence_bert)_config)\.json)"
+)
 
 
 def is_single_file(out: str | os.PathLike[str], kind: str) -> bool:
@@ -31,24 +39,38 @@ def staged(out: str | os.PathLike[str], kind: str) -> Iterator[Path]:
         folder = scratch / "export"
         folder.mkdir()
         yield folder
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        for file in files:  # safetensors writes owner-only files, which a server could not read
+        files = files_in(folder)
+        for file in files.values():  # safetensors writes owner-only files, which a server could not read
             file.chmod(folder.stat().st_mode & 0o666)
         if single:
             (folder / "model.onnx").replace(target)
         elif target.is_dir():
-            for file in files:
-                (target / file.parent.relative_to(folder)).mkdir(parents=True, exist_ok=True)
-            for file in files:
-                file.replace(target / file.relative_to(folder))
+            _replace_files(files, target)
         else:
             folder.replace(target)
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """By their paths from `folder`, written with slashes."""
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _replace_files(files: dict[str, Path], target: Path) -> None:
+    for name in files:  # first, since only this step takes space
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, file in files.items():
+        file.replace(target / name)
+    for name, file in files_in(target).items():
+        if name not in files and EXPORTED.fullmatch(name):
+            file.unlink()
+            with suppress(OSError):  # unless it holds more
+                file.parent.rmdir()
 
 
 def write_page(out: str | os.PathLike[str], text: str) -> None:
     target = Path(out).expanduser().resolve()
     with _scratch(target.parent, out) as scratch:
-        (scratch / "page").write_text(text, encoding="utf-8")
+        (scratch / "page").write_text(text, encoding="utf-8", errors="backslashreplace")  # file names may be any bytes
         (scratch / "page").replace(target)
 
 
