@@ -1,39 +1,38 @@
 """What the HTML report shows, measured on test data or read from the history."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from PIL import ImageOps
 from torch import Tensor
 
-from warpedit.classifier.metrics import scores
-from warpedit.data.items import Items
+from warpedit.classifier.metrics import evaluation, scores
+from warpedit.data.items import NOUNS, Items
 from warpedit.editing.measuring import TestSet, best_rows, features_of
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
 from warpedit.sessions.encoder import Cache
-from warpedit.shipping.report import WeakClass, render_report
+from warpedit.shipping.report import Measured, Miss, WeakClass, render_report
 from warpedit.shipping.staging import write_page
 
 _WEAKEST = 8
 _THUMBNAILS = 4
+_MOST_MISSES = 5000  # listed; past that, each class gets an equal share
 
 
 def write_report(version: Version, out: str | os.PathLike[str], items: Items | None) -> None:
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise WarpeditError(f"The report is a web page. End its name in .html, unlike {out}.")
-    page = _page(version, items)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_page(path, page)
+    write_page(path, _page(version, items))
 
 
 def _page(version: Version, items: Items | None) -> str:
-    manifest = version.workspace.manifest
+    manifest, noun = version.workspace.manifest, NOUNS[version.backbone.kind]
     if items is None:
         recorded = {session.number: session.accuracy for session in manifest.sessions if session.accuracy}
-        return render_report(manifest, recorded, _weakest_by_estimate(version), measured=False)
+        return render_report(manifest, noun, recorded, _weakest_by_estimate(version))
     version.snapshot.require_classes()
     test, accuracies, cache, past = TestSet.of(items, version.snapshot.catalogue), {}, Cache(), version
     for number in manifest.kept:
@@ -44,20 +43,28 @@ def _page(version: Version, items: Items | None) -> str:
             predicted = best_rows(past.snapshot, features_of(past.plan, past.snapshot, test.items, cache))
             if accuracy := as_accuracy(scores(past.snapshot.catalogue, predicted, rows)):
                 accuracies[number] = accuracy
-    return render_report(manifest, accuracies, _weakest(version, test, rows, predicted), measured=True)
+    return render_report(manifest, noun, accuracies, *_mistakes(version, test, rows, predicted))
 
 
-def _weakest(version: Version, test: TestSet, rows: Tensor, predicted: Tensor) -> list[WeakClass]:
-    names, counts, missed = version.snapshot.catalogue.unique_names, Counter(rows.tolist()), predicted != rows
-    misses = Counter(rows[missed].tolist())
+def _mistakes(version: Version, test: TestSet, rows: Tensor, predicted: Tensor) -> tuple[list[WeakClass], Measured]:
+    catalogue, is_text = version.snapshot.catalogue, version.backbone.kind == "text"
+    names, counts, wrong = catalogue.unique_names, Counter(rows.tolist()), defaultdict(list)
+    for item, row, answer in zip(test.items, rows.tolist(), predicted.tolist(), strict=True):
+        if row != answer:
+            wrong[row].append((item, names[answer]))
+    ranked = sorted(wrong, key=lambda row: (-len(wrong[row]) / counts[row], -counts[row]))
     weakest = []
-    for row in sorted(misses, key=lambda row: (-misses[row] / counts[row], -counts[row]))[:_WEAKEST]:
-        wrong = (missed & (rows == row)).nonzero()[:, 0].tolist()
-        answers = [names[predicted[index]] for index in wrong]
-        small = [ImageOps.cover(test.items[index].open(), (128, 128)) for index in wrong[:_THUMBNAILS]]
-        accuracy, mistakes = 1 - len(wrong) / counts[row], list(zip(small, answers, strict=False))
-        weakest.append(WeakClass(names[row], accuracy, counts[row], [*Counter(answers).most_common(3)], mistakes))
-    return weakest
+    for row in ranked[:_WEAKEST]:
+        photos = [] if is_text else wrong[row][:_THUMBNAILS]
+        small = [(ImageOps.cover(item.open(), (128, 128)), answer) for item, answer in photos]
+        accuracy, answers = 1 - len(wrong[row]) / counts[row], Counter(answer for _, answer in wrong[row])
+        weakest.append(WeakClass(names[row], accuracy, counts[row], [*answers.most_common(3)], small))
+    most = None if sum(map(len, wrong.values())) <= _MOST_MISSES else max(1, _MOST_MISSES // len(wrong))
+    misses = {
+        names[row]: [Miss(item.origin, item.open() if is_text else None, answer) for item, answer in wrong[row][:most]]
+        for row in ranked
+    }
+    return weakest, Measured(evaluation(catalogue, predicted, rows, test.origins)["confusion"], misses)
 
 
 def _weakest_by_estimate(version: Version) -> list[WeakClass]:

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image, ImageOps
 
 from warpedit.shipping.card import percent
+from warpedit.shipping.confusion import Matrix
 from warpedit.store.manifest import Accuracy, Manifest
 
 _SERIES = (("accuracy", "All", "#1f2937"), ("base_accuracy", "Old", "#2563eb"), ("novel_accuracy", "New", "#d9730d"))
@@ -27,10 +28,29 @@ class WeakClass:
     mistakes: list[tuple[Image.Image, str]]  # a photo and the answer that it got
 
 
+@dataclass(frozen=True)
+class Miss:
+    origin: str
+    sentence: str | None
+    answer: str
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The last session's answers on test data."""
+
+    confusion: Mapping[str, Mapping[str, int]]  # by true class, then by answer
+    misses: Mapping[str, Sequence[Miss]]  # by true class, weakest first; of many, only each one's first
+
+
 def render_report(
-    manifest: Manifest, accuracies: Mapping[int, Accuracy], weakest: Sequence[WeakClass], measured: bool
+    manifest: Manifest,
+    noun: str,
+    accuracies: Mapping[int, Accuracy],
+    weakest: Sequence[WeakClass],
+    measured: Measured | None = None,
 ) -> str:
-    """`measured` says whether `weakest` comes from test photos, or from leave-one-out estimates."""
+    """Without `measured`, `weakest` comes from leave-one-out estimates. `noun` is what an input is called."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {"percent": percent, "thumbnail": _thumbnail}
     template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
@@ -42,6 +62,8 @@ def render_report(
         chart=_chart(accuracies) if accuracies else None,
         weakest=weakest,
         measured=measured,
+        matrix=measured and Matrix.of(measured.confusion),
+        noun=noun,
     )
 
 
