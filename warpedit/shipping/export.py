@@ -22,8 +22,8 @@ def export(
     shipment: Shipment, out: str | os.PathLike[str], kind: str, write_card: Callable[[Path], None], int8: bool = False
 ) -> dict[str, Any]:
     """Write the export with its card, and say what was written."""
-    _refuse_early(shipment, kind, int8)
     single, found = is_single_file(out, kind), {}
+    _refuse_early(shipment, kind, int8, single)
     size = sum(tensor.nbytes for tensor in (*shipment.classifier.parameters(), *shipment.classifier.buffers()))
     if (single or kind == "app") and size > MAX_ONNX_FILE_BYTES:
         raise _too_large(size)
@@ -61,7 +61,7 @@ def write_stock(shipment: Shipment, folder: Path) -> None:
         raise WarpeditError(f"The export's label names did not survive loading in {stock.library}.")
 
 
-def _refuse_early(shipment: Shipment, kind: str, int8: bool) -> None:
+def _refuse_early(shipment: Shipment, kind: str, int8: bool, single: bool) -> None:
     if kind not in FORMATS:
         raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(FORMATS)}.")
     if int8 and kind != "app":
@@ -71,6 +71,8 @@ def _refuse_early(shipment: Shipment, kind: str, int8: bool) -> None:
             "--format app takes a photo's pixels, and this model reads text. Use --format onnx, which comes with "
             "its tokenizer."
         )
+    if single and shipment.backbone.kind != "image":
+        raise WarpeditError("A model of text needs its tokenizer beside it. Export to a folder, not to one .onnx file.")
     if kind != "stock" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise WarpeditError('ONNX export needs an extra. In the checkout, run: pip install ".[onnx]"')
 

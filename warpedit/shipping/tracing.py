@@ -7,12 +7,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import onnxruntime
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from warpedit.backbones.text import TextBackbone
+from warpedit.backbones.tokens import probe_sentences
 from warpedit.classifier.classifier import Classifier
 from warpedit.errors import WarpeditError
 from warpedit.shipping.shipment import Shipment
@@ -65,16 +69,30 @@ class _Logits(nn.Module):
         return self.head(self.backbone(pixels))
 
 
+class _TextLogits(_Logits):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(cast(TextBackbone, self.backbone).from_onnx_inputs(input_ids, attention_mask))
+
+
 def write_onnx(shipment: Shipment, folder: Path) -> None:
     config = {
         "label_names": shipment.names,
         "preprocessing": shipment.backbone.preprocessing(),
         "warpedit": shipment.notes | {"format": "onnx"},
     }
-    program = trace(_Logits(shipment.own_copy()), {"pixel_values": shipment.backbone.probe(2)}, ["logits"], (0,))
+    backbone = shipment.backbone
+    if isinstance(backbone, TextBackbone):
+        program = trace(_TextLogits(shipment.own_copy()), backbone.onnx_inputs(backbone.probe(2)), ["logits"], (0, 1))
+        backbone.write_tokenizer(folder)
+        encoded = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(probe_sentences(3))
+        ids, mask = np.array([[one.ids for one in encoded], [one.attention_mask for one in encoded]], np.int64)
+        probe = {"input_ids": ids, "attention_mask": mask}
+    else:
+        program = trace(_Logits(shipment.own_copy()), {"pixel_values": backbone.probe(2)}, ["logits"], (0,))
+        probe = {"pixel_values": backbone.probe(3).numpy()}
     program.model.metadata_props.update(write_config(folder, config))
     program.save(folder / "model.onnx")
-    (logits,) = open_session(folder / "model.onnx").run(None, {"pixel_values": shipment.backbone.probe(3).numpy()})
+    (logits,) = open_session(folder / "model.onnx").run(None, probe)
     shipment.compare(torch.from_numpy(logits), "onnxruntime")
 
 
