@@ -11,6 +11,7 @@ from warpedit.progress import track
 from warpedit.runtime import exact_float32
 from warpedit.sessions.prefix import Prefix, Split
 from warpedit.sessions.processes import Processes
+from warpedit.sessions.ragged import TokenSpool, is_ragged
 from warpedit.sessions.samples import Pair, Samples
 from warpedit.sessions.spool import Spool
 
@@ -31,8 +32,8 @@ def chunks(items: Sequence, size: int) -> list[Sequence]:
 class Memo:
     """Prefix outputs by sample and view."""
 
-    def __init__(self) -> None:
-        self.spool = Spool()
+    def __init__(self, split: Split) -> None:
+        self.spool = TokenSpool() if is_ragged(split) else Spool()
         self.rows: dict[tuple[str, int], int] = {}
 
 
@@ -48,7 +49,7 @@ class Cache:
 
     def memo(self, split: Split, bf16: bool) -> Memo:
         if (split, bf16) not in self._memos:
-            self._memos[split, bf16] = Memo()
+            self._memos[split, bf16] = Memo(split)
         return self._memos[split, bf16]
 
     def features(self, model: nn.Module, bf16: bool) -> dict[str, Tensor]:
@@ -83,7 +84,7 @@ class Encoder:
             memo.rows.update(zip(missing, memo.spool.append(records), strict=True))
             if len(missing) == len(keys):
                 return records
-        return [record.to(self.processes.device) for record in memo.spool.read(memo.rows[key] for key in keys)]
+        return [record.to(self.processes.device) for record in memo.spool.read([memo.rows[key] for key in keys])]
 
     def finish(self, records: Sequence[Tensor]) -> Tensor:
         with self._precision():
@@ -102,6 +103,7 @@ class Encoder:
         known = {} if self._known is None else self._known
         missing = [index for index, digest in enumerate(samples.digests) if len(known.get(digest, ())) < views]
         if missing:
+            missing = samples.by_length(missing)
             batches = list(self.batches(self.processes.mine(missing), range(views)))
             with torch.no_grad(), exact_float32(self.processes.device):
                 parts = [self.finish(self.records(samples, pairs, keep)).cpu() for pairs in track(batches, task)]
@@ -109,7 +111,7 @@ class Encoder:
             if not found.isfinite().all():
                 raise WarpeditError("The model gave NaN or infinite features. Check its weights and the inputs.")
             known.update(zip((samples.digests[index] for index in missing), found, strict=True))
-            if len(missing) == len(samples.digests):
+            if missing == list(range(len(samples.digests))):
                 return found
         return torch.stack([known[digest][:views] for digest in samples.digests])
 

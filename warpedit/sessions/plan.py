@@ -7,6 +7,7 @@ from typing import Self, get_args
 
 from torch import Tensor, nn
 
+from warpedit.backbones.text import TextBackbone
 from warpedit.classifier.fitting import HeadSpec
 from warpedit.errors import WarpeditError
 from warpedit.heads import HEADS
@@ -20,6 +21,7 @@ from warpedit.runtime import has_native_bf16
 from warpedit.sessions.encoder import Cache, Encoder, batch_size_for
 from warpedit.sessions.prefix import WHOLE, Prefix, Split, find_split
 from warpedit.sessions.processes import Processes
+from warpedit.sessions.ragged import RaggedPrefix, find_ragged_split, is_ragged
 from warpedit.sessions.twins import layer_in, twin
 
 logger = logging.getLogger(__name__)
@@ -55,10 +57,13 @@ class Plan:
             layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
 
         def split() -> Split:
-            if not layers or getattr(model, "kind", None) == "text":  # whose batches differ in length
+            if not layers:
                 return WHOLE
             own = twin(model)
-            return find_split(own, [layer_in(own, name).weight for name in layers], example)
+            weights = [layer_in(own, name).weight for name in layers]
+            if isinstance(own, TextBackbone):
+                return find_ragged_split(own, weights, processes.device)
+            return find_split(own, weights, example)
 
         return cls(head, tune, tuning, layers, processes, compact, batch_size_for(example[0]), Lazy(split))
 
@@ -88,7 +93,8 @@ class Plan:
     def _encoder(self, model: nn.Module, cache: Cache, bf16: bool, known: dict[str, Tensor] | None) -> Encoder:
         split = self.split()
         memo = None if split == WHOLE else cache.memo(split, bf16)
-        return Encoder(Prefix(model, split), self.processes, self.batch_size, bf16, memo, known)
+        prefix = (RaggedPrefix if is_ragged(split) else Prefix)(model, split)
+        return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known)
 
 
 def resolve_tune(head: str, tune: str | None) -> str:

@@ -26,6 +26,9 @@ class Samples(Protocol):
 
     def sources(self) -> list[str | None]: ...
 
+    def by_length(self, indices: Iterable[int]) -> list[int]:
+        """In the order in which batches need the least padding."""
+
 
 class ItemSamples:
     """`items` have their digests. `seed` seeds the views."""
@@ -42,6 +45,11 @@ class ItemSamples:
 
     def sources(self) -> list[str | None]:
         return [item.source for item in self.items]
+
+    def by_length(self, indices: Iterable[int]) -> list[int]:
+        if self.backbone.kind != "text":
+            return list(indices)
+        return sorted(indices, key=lambda index: len(self.items[index].open()))
 
     def key(self, index: int) -> str:
         """Seeds whatever is drawn at random for this item."""
@@ -89,6 +97,9 @@ class LoaderSamples:
 
     def sources(self) -> list[str | None]:
         return [None] * len(self.digests)
+
+    def by_length(self, indices: Iterable[int]) -> list[int]:
+        return list(indices)
 
 
 def as_model_input(inputs: Tensor) -> Tensor:

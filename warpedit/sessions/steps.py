@@ -33,11 +33,12 @@ def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: H
     weights = list(plan.weights_in(encoder.model).values())
     logits, stepper = head.training_logits(tuning.cosine_scale), Stepper(weights, tuning, samples.labels)
     trimmed, losses = [space.trimmed() for space in spaces.values()], []
+    mine = processes.mine(samples.by_length(range(total)))
     for step in track(range(tuning.steps), "Tuning"):
         view = (step + 1) % Head.views if tuning.augment and samples.augmented else 0
         loss = torch.zeros(())
         gradients: list[Tensor] = []
-        for pairs in encoder.batches(processes.mine(range(total)), [view]):
+        for pairs in encoder.batches(mine, [view]):
             records, labels = encoder.records(samples, pairs), samples.labels[[index for index, _ in pairs]]
             with trainable(encoder.model, weights):
                 part = F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum") / total
