@@ -47,11 +47,6 @@ class SentenceBackbone(TextBackbone):
         self.skipped = 0 if getattr(stages[0], "include_prompt", True) else tokens.prompt_length()
 
     @property
-    def static(self) -> bool:
-        """Whether the encoder is a table of token vectors, which are averaged."""
-        return isinstance(self.model, nn.Embedding)
-
-    @property
     def task(self) -> str:
         return "feature-extraction"
 

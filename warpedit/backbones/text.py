@@ -32,6 +32,11 @@ class TextBackbone(Backbone):
         self.tokens = tokens
 
     @property
+    def static(self) -> bool:
+        """Whether the encoder is a table of token vectors, which are averaged."""
+        return isinstance(self.model, nn.Embedding)
+
+    @property
     def image_size(self) -> int:
         return 0
 

@@ -53,6 +53,10 @@ class Plan:
     ) -> Self:
         """Refuses what cannot work. `example` is a batch of one input, and `layers` are those chosen earlier."""
         example = example.to(processes.device)
+        if isinstance(model, TextBackbone) and model.static and tune != "none":
+            if tune == "full" or tuning.layers != "auto":
+                raise WarpeditError("Static embeddings have no layer to tune or train. Leave those options out.")
+            tune = "none"
         if layers is None:
             layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
 
