@@ -2,20 +2,27 @@
 
 import csv
 import json as jsonlib
+import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from warpedit.cli.options import Device, Json, Work
+from warpedit.cli.options import Device, Json, TextColumn, Work
 from warpedit.cli.output import inert, say, show_json, show_table
 from warpedit.cli.workspaces import opened
 from warpedit.errors import WarpeditError
 
 if TYPE_CHECKING:
+    from warpedit.data.items import Item
     from warpedit.editor import Editor
+
+logger = logging.getLogger(__name__)
 
 Inputs = Annotated[
     list[str] | None,
@@ -35,13 +42,15 @@ def predict(
     explain: Annotated[int, typer.Option(min=0, metavar="N", help="Show the N nearest examples.")] = 0,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Report unreadable inputs, and go on.")] = False,
     file: File = None,
+    text_column: TextColumn = None,
     device: Device = None,
 ) -> None:
     """Classify photos or sentences."""
     if json + as_csv + jsonl > 1:
         raise WarpeditError("Choose one of --json, --jsonl and --csv.")
     editor, on_error = opened(work, device), "report" if keep_going else "raise"
-    answers = editor.iter_predict(_inputs(editor, images, file), top=top, explain=explain, on_error=on_error)
+    inputs = _inputs(editor, images, file, text_column)
+    answers = editor.iter_predict(inputs, top=top, explain=explain, on_error=on_error)
     if json:
         show_json(list(answers))
     elif jsonl:
@@ -60,6 +69,7 @@ def embed(
     out: Annotated[Path | None, typer.Option(metavar="FILE.npy", help="Write a NumPy array there.")] = None,
     json: Json = False,
     file: File = None,
+    text_column: TextColumn = None,
     device: Device = None,
 ) -> None:
     """Give the features that the head reads: a row for each input, in the order of `predict`."""
@@ -72,7 +82,7 @@ def embed(
     from warpedit.store.disk import write_atomically
 
     editor = opened(work, device)
-    rows = editor.embed(_inputs(editor, images, file))
+    rows = editor.embed(_inputs(editor, images, file, text_column))
     if out is None:
         return show_json(rows.tolist()) if json else np.savetxt(sys.stdout, rows, "%.8g", ",")
     np.save(buffer := io.BytesIO(), rows)
@@ -80,15 +90,29 @@ def embed(
     return show_json({"path": str(out), "shape": rows.shape}) if json else say(f"Wrote {len(rows)} rows to {out}.")
 
 
-def _inputs(editor: "Editor", given: list[str] | None, file: Path | None) -> list[Any]:
+def _inputs(editor: "Editor", given: list[str] | None, file: Path | None, column: str | None) -> Iterable[Any]:
+    from warpedit.data.sources import Columns, stream_items
+
     inputs: list[Any] = [*(given or []), *filter(None, [file])]
-    if editor.kind == "text":
-        if inputs or not sys.stdin.isatty():
-            return [sys.stdin.buffer if one == "-" else one for one in inputs or ["-"]]
+    if column and not (file and editor.kind == "text"):
+        raise WarpeditError("--text-column names a column of the table in --file, for a model that reads text.")
+    if editor.kind != "text":
+        if not inputs:
+            raise WarpeditError("Give photos, or folders of them.")
+        return inputs
+    if not inputs and sys.stdin.isatty():
         raise WarpeditError("Give sentences as arguments, with --file, or on standard input.")
-    if not inputs:
-        raise WarpeditError("Give photos, or folders of them.")
-    return inputs
+    for name in filter(os.path.isfile, given or []):
+        logger.warning("%r is read as a sentence. For the sentences in that file, use --file.", name)
+    sources = [sys.stdin.buffer if one == "-" else one for one in inputs or ["-"]]
+    return map(_named_by_sentence, stream_items(sources, Columns(None, None, None, column), kind="text"))
+
+
+def _named_by_sentence(item: "Item") -> "Item":
+    """Only a line that cannot be read is better known by its number."""
+    with suppress(WarpeditError):
+        return replace(item, origin=item.open())
+    return item
 
 
 def _rows(answers: Iterable[Answer], explain: int) -> Iterator[list[str]]:
