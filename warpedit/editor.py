@@ -140,16 +140,18 @@ class Editor:
         image_column: str | None = None,
         label_column: str | None = None,
         text_column: str | None = None,
+        top_up: bool = False,
     ) -> results.AddReport:
         """Teach new classes, or give known ones more examples. One that is already counted is skipped.
 
         Forgetting is measured on the labelled DATA in `check`. If the old classes lose more than `max_drop`
-        points there, `CheckFailed` is raised. With `dry_run`, only the report is made.
+        points there, `CheckFailed` is raised. With `dry_run`, only the report is made. With `top_up`, the name of
+        one of the model's own classes means that class, and is not refused as a clash.
         """
         items = read_items(data, Columns(split, image_column, label_column, text_column), kind=self.kind)
         held_out = self._held_out(check, None, image_column, label_column, text_column)
         with self._turn:
-            self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run)
+            self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run, top_up)
         return report
 
     def forget(self, examples: Any) -> results.Correction:

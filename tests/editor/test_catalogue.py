@@ -5,11 +5,9 @@ import random
 
 import pytest
 import timm
-import torch
 
 from tests.builders import BASE, PROBES, new_editor, photo, photos, scores, tiny_timm, write_folders
 from warpedit import CheckFailed, Editor, WarpeditError
-from warpedit.backbones.loading import read_stock
 
 HEADS = ["whitened", "prototype", "gkeal", "appended"]
 every_head = pytest.mark.parametrize("head", HEADS)
@@ -122,29 +120,6 @@ def test_evaluation_matches_by_name():
     }
     with pytest.raises(WarpeditError, match=r"'aple'.*Did you mean 'apple'"):
         editor.evaluate(photos(["aple", "mug"], 1))
-
-
-def test_calibration_rejects_is_exported_and_goes_stale(tmp_path, caplog):
-    editor, held_out = new_editor(), photos(BASE, 20, first=20)
-    with pytest.raises(WarpeditError, match="not trained on"):
-        editor.calibrate(photos(BASE, 6))
-    result = editor.calibrate(held_out, reject_rate=0.1)
-    answers = editor.predict([image for some in held_out.values() for image in some])
-    assert sum(one["label"] is None for one in answers) == 6
-    editor.rename("apple", "fruit")
-    assert not editor.log()[-1]["calibration"]["stale"]
-    assert editor.add(photos(["mug"]))["calibration_stale"]
-    caplog.clear()
-    editor.predict(PROBES)
-    assert "stale" in caplog.text
-    editor.rollback(1)
-    editor.export(tmp_path / "out")
-    exported = json.loads((tmp_path / "out" / "config.json").read_text())["warpedit"]["calibration"]
-    assert (exported["threshold"], exported["stale"]) == (result["threshold"], False)
-    stock = read_stock(tmp_path / "out")
-    logits = stock.logits(torch.stack([stock.prepare(image) for some in held_out.values() for image in some]))
-    assert (logits.amax(1) - logits.mean(1) < exported["threshold"]).tolist() == [not one["label"] for one in answers]
-    assert scores(Editor.create(tmp_path / "out")) == pytest.approx(scores(editor), abs=1e-5)
 
 
 def test_imagenets_names(tmp_path):

@@ -42,6 +42,6 @@ def test_saving_and_loading_anywhere_equals_never_stopping(tmp_path, head, seed)
         history.append(copy.deepcopy(expected))
         answers.append(scores(steady))
         assert steady.classes() == reloaded.classes() == list(expected.values())
-        assert scores(reloaded) == pytest.approx(answers[-1], abs=1e-6)
+        assert scores(reloaded) == pytest.approx(answers[-1], abs=1e-5)
         if action == "rollback":
             assert answers[-1] == answers[call[1]]

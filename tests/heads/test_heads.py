@@ -141,7 +141,10 @@ def test_whitening_beats_prototypes_when_one_direction_is_noisy():
 @pytest.mark.parametrize("references", [False, True])
 def test_scaling_the_stock_head_changes_no_winner(references):
     head, shots, test = started(AppendedHead), sample([8, 9, 10], 5), sample(range(14), 20, noise=1.0)[0][:, 0]
-    heads = [AppendedHead.on(k * head.weight, k * head.bias, head.references if references else None) for k in (1, 10)]
+    heads = [
+        AppendedHead.on(k * head.own.weight, k * head.own.bias, head.references if references else None)
+        for k in (1, 10)
+    ]
     small, large = (one.updated(*shots).logits(test).argmax(1) for one in heads)
     assert torch.equal(small, large)
     assert 0.1 < (small >= 8).float().mean() < 0.6

@@ -69,15 +69,19 @@ class Catalogue:
             raise WarpeditError(f"The data names classes that the model cannot match:{listing(failures)}")
         return found
 
-    def with_classes(self, names: Sequence[str], session: int) -> "Catalogue":
-        """With an empty class for each name that is not there yet."""
+    def with_classes(self, names: Sequence[str], session: int, top_up: bool = False) -> "Catalogue":
+        """With an empty class for each name that is not there yet.
+
+        The name of one of the model's own classes may be a coincidence, so its first examples need `top_up`.
+        """
         new: list[ClassEntry] = []
         for name in names:
             rows = self._candidates(name)
-            if any(self.entries[row].builtin for row in rows):
+            rows = rows or (self._by_id(name) if top_up else [])
+            if not top_up and any(self.entries[row].builtin and not self.entries[row].examples for row in rows):
                 raise WarpeditError(
-                    f"{name!r} is already one of the model's own classes, which cannot take photos. Give the "
-                    f"new class another name, or `remove` or `rename` the old one:{self._listed(rows)}"
+                    f"{name!r} is already one of the model's own classes. If these are examples of it, pass --top-up. "
+                    f"If not, give the new class another name, or `remove` or `rename` the old one:{self._listed(rows)}"
                 )
             if not rows:
                 _check_name(name)

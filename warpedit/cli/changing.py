@@ -31,6 +31,7 @@ def add(
     name: Annotated[str | None, typer.Option("--class", metavar="NAME", help="The class of all these inputs.")] = None,
     text_column: TextColumn = None,
     device: Device = None,
+    top_up: Annotated[bool, typer.Option("--top-up", help="Take examples of the model's own classes too.")] = False,
 ) -> None:
     """Teach new classes, or give known ones more examples."""
     if name is None and len(data) > 1:
@@ -41,9 +42,8 @@ def add(
     columns = {"split": split, "image_column": image_column, "label_column": label_column, "text_column": text_column}
     try:
         with edited(work, device) as editor:
-            report = editor.add(
-                data[0] if name is None else {name: data}, dry_run=dry_run, check=check, max_drop=max_drop, **columns
-            )
+            given = data[0] if name is None else {name: data}
+            report = editor.add(given, dry_run=dry_run, check=check, max_drop=max_drop, top_up=top_up, **columns)
     except CheckFailed as error:
         show(error.report)
         raise
@@ -94,7 +94,8 @@ def calibrate(
         f"Session {report['session']}: temperature {report['temperature']:.3f}, from {report['count']} inputs.\n"
         f"Calibration error on them: {report['calibration_error_before']:.3f} before, "
         f"{report['calibration_error']:.3f} after.\n"
-        f"The threshold for unknown is {report['threshold']:.3f}, which rejects {percent(report['rejected'])} of them."
+        f"The rule for unknown rejects {percent(report['rejected'])} of them. "
+        f"Stock exports use a threshold of {report['threshold']:.3f} on the logits."
     )
 
 

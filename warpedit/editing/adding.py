@@ -30,16 +30,16 @@ _NEAREST = 3
 
 
 def add(
-    version: Version, items: Items, check: Items | None, max_drop: float | None, dry_run: bool
+    version: Version, items: Items, check: Items | None, max_drop: float | None, dry_run: bool, top_up: bool = False
 ) -> tuple[Version, AddReport]:
     if max_drop is not None and (check is None or not max_drop >= 0):
         raise WarpeditError("--max-drop takes a number of points, 0 or more, and needs --check DATA to measure on.")
     plan, before, number = version.plan, version.snapshot, version.session.number + 1
     old = before.catalogue
-    catalogue = old.with_classes(items.names, number)
+    catalogue = old.with_classes(items.names, number, top_up)
     for name, other in catalogue.near_twins(catalogue.names[len(old) :]):
         logger.warning("%r becomes a new class, separate from %r.", name, other)
-    items = _unseen(distinct(checked(items)), before)
+    items = _unseen(distinct(checked(items)), before, catalogue)
     items.warn_of_skips()
     test = TestSet.of(check, catalogue) if check else None
     if test and not (test.rows(old) >= 0).any():
@@ -89,20 +89,21 @@ def add(
     return version, report
 
 
-def _unseen(items: Items, snapshot: Snapshot) -> Items:
+def _unseen(items: Items, snapshot: Snapshot, catalogue: Catalogue) -> Items:
     """Without those that their class already holds."""
     owners, given = defaultdict(list), {item.digest for item in items.items}
     for digest, class_id in snapshot.examples.held:
         if digest in given:
-            owners[digest].append(snapshot.catalogue.name_of(class_id))
+            owners[digest].append(catalogue.row_of[class_id])
     fresh, skipped, conflicts = [], list(items.skipped), []
     for item in items.items:
         if item.digest not in owners:
             fresh.append(item)
-        elif item.label in owners[item.digest]:
+        elif catalogue.row(item.label or "") in owners[item.digest]:
             skipped.append(f"{item.origin}: already in {item.label!r}")
         else:
-            conflicts.append(f"{item.origin} is given for {item.label!r} and is in {owners[item.digest][0]!r}")
+            owner = catalogue.entries[owners[item.digest][0]].name
+            conflicts.append(f"{item.origin} is given for {item.label!r} and is in {owner!r}")
     if conflicts:
         raise WarpeditError(
             f"A {items.noun} can be in one class only. Leave these out, or `move` them:{listing(conflicts)}"

@@ -62,8 +62,8 @@ def move(version: Version, wanted: Any, to: str) -> tuple[Version, Correction]:
     """`to` is made if there is no such class."""
     catalogue, name = version.snapshot.catalogue, class_name(to)
     if not (name.startswith("#") and name[1:].isdigit()):
-        catalogue = catalogue.with_classes([name], version.session.number + 1)
-    target = catalogue.entries[_taught_row(catalogue, name)]
+        catalogue = catalogue.with_classes([name], version.session.number + 1, top_up=True)
+    target = catalogue.entries[catalogue.row(name)]
     chosen = [one for one in _find(version, wanted) if one.class_id != target.id]
     examples = version.snapshot.examples.reassigned(chosen, target.id)
     return _corrected(version, catalogue, examples, "move", f"Moved {_counted(chosen)} to {target.name}", len(chosen))
@@ -71,7 +71,7 @@ def move(version: Version, wanted: Any, to: str) -> tuple[Version, Correction]:
 
 def merge(version: Version, name: str, into: str) -> tuple[Version, Correction]:
     catalogue = version.snapshot.catalogue
-    row, heir = _taught_row(catalogue, name), _taught_row(catalogue, into)
+    row, heir = _taught_row(catalogue, name), catalogue.row(class_name(into))
     gone, target = catalogue.entries[row], catalogue.entries[heir]
     if row == heir:
         raise WarpeditError(f"{gone.name!r} cannot be merged into itself. Name two classes.")
@@ -137,7 +137,7 @@ def _corrected(
 def _taught_row(catalogue: Catalogue, name: str) -> int:
     row = catalogue.row(class_name(name))
     if catalogue.entries[row].builtin:
-        raise WarpeditError(f"{name!r} is one of the model's own classes, which hold no examples and take none.")
+        raise WarpeditError(f"{name!r} is one of the model's own classes, which cannot be merged into another.")
     return row
 
 
