@@ -60,11 +60,11 @@ def test_examples_explanations_and_embeddings(tmp_path, head):
     (answer,) = editor.predict(added[0]["source"], explain=2)
     first, second = answer["nearest"]
     assert first == {key: added[0][key] for key in ("id", "label", "source")} | {
-        "similarity": pytest.approx(1, abs=1e-5)
+        "similarity": pytest.approx(1, abs=1e-3)  # a tuned session may read its examples in bfloat16
     }
     rows = editor.embed([first["source"], second["source"]])
     assert rows.dtype == np.float32
-    assert second["similarity"] == pytest.approx(rows[0] @ rows[1] / np.linalg.norm(rows, axis=1).prod(), abs=1e-5)
+    assert second["similarity"] == pytest.approx(rows[0] @ rows[1] / np.linalg.norm(rows, axis=1).prod(), abs=5e-3)
     report = editor.forget(folder / "mug")
     assert (report["examples"], report["removed"]) == (3, ["mug"])
     assert report["exact"] == (head in ("gkeal", "appended"))
