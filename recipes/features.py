@@ -1,6 +1,6 @@
 """Frozen features of the benchmark data, each computed once. The other scripts here import this one.
 
-Features are kept under CACHE by model, data set and split, and found by the photo's content and its view. Every
+Features are kept under CACHE by model, data set and split, and found by the input's content and its view. Every
 run adds files of its own, so several may share a cache, and one that is stopped loses little.
 """
 
@@ -8,7 +8,7 @@ import random
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -18,35 +18,53 @@ from torch import Tensor
 from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.loading import load_backbone
 from warpedit.data.augment import views_of
-from warpedit.data.images import content_hash
-from warpedit.data.items import Item
+from warpedit.data.items import Item, digest_of, holding
 from warpedit.data.sources import read_items
 
 _BATCH = 8
 _PER_FILE = 256
 
+# The classes that benchmark B adds, by data set.
+TENS = {
+    "grocery": "Avocado Kiwi Mango Watermelon Papaya Aubergine Carrots Garlic Ginger Leek",
+    "ucmerced": "intersection mediumresidential mobilehomepark overpass parkinglot river runway sparseresidential "
+    "storagetanks tenniscourt",
+    "cifar100": "cloud forest maple_tree palm_tree rose sunflower tulip skyscraper kangaroo raccoon",
+}
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 class Split:
-    """The photos of DATA/NAME/SPLIT.parquet. A photo is named by its row there."""
+    """The inputs of DATA/NAME/SPLIT.parquet, or the sentences of SPLIT.txt. An input is named by its row."""
 
     def __init__(self, data: Path, name: str, split: str) -> None:
-        self.key = f"{name}-{split}"
-        found = read_items(data / name / f"{split}.parquet")
-        self.names = found.names
-        self.items: list[Item] = sorted(found.items, key=lambda item: int(item.origin.rpartition(" row ")[2]))
+        self.key, prose = f"{name}-{split}", data / name / f"{split}.txt"
+        if prose.is_file():
+            parts = (part for line in prose.read_text("utf-8").splitlines() for part in line.split(" . "))
+            self.items = [Item(name, holding(f"{part.strip()} ."), kind="text") for part in parts if _plain(part)]
+        else:
+            found = read_items(prose.with_suffix(".parquet"), kind="text" if name == "banking77" else "image").items
+            self.items = sorted(found, key=lambda item: int(item.origin.rpartition(" row ")[2]))
         self.rows: dict[str, list[int]] = defaultdict(list)
         for row, item in enumerate(self.items):
             self.rows[item.label or ""].append(row)
-        self._digests: dict[int, str] = {}
+        self.names, self._digests = sorted(self.rows), dict[int, str]()
 
-    def shots(self, name: str, draw: int, count: int = 5) -> list[int]:
+    def shots(self, name: str, draw: int, count: int | None = 5) -> list[int]:
         """The rows that `warpedit run` takes for this class in this draw."""
         return random.Random(f"0/{draw}/{name}").sample(self.rows[name], len(self.rows[name]))[:count]
 
     def digest(self, row: int) -> str:
         if row not in self._digests:
-            self._digests[row] = content_hash(self.items[row].open())
+            self._digests[row] = digest_of(self.items[row].open())
         return self._digests[row]
+
+
+read_split = cache(Split)
+
+
+def _plain(sentence: str) -> bool:
+    return 6 < len(sentence.split()) < 30 and "=" not in sentence
 
 
 class Features:
@@ -72,6 +90,11 @@ class Features:
             known |= fresh
         return torch.stack([known[key] for key, _ in wanted]).unflatten(0, (-1, views))
 
+    def labelled(self, split: Split, groups: Sequence[Sequence[int]], views: int = 1) -> tuple[Tensor, Tensor]:
+        """The features of all these rows, and the place of each one's group."""
+        labels = torch.tensor([place for place, rows in enumerate(groups) for _ in rows])
+        return self.of(split, [row for rows in groups for row in rows], views), labels
+
     def _stored(self, split: Split) -> dict[str, Tensor]:
         if split.key not in self._known:
             (self.folder / split.key).mkdir(parents=True, exist_ok=True)
@@ -83,6 +106,8 @@ class Features:
     def _computed(self, split: Split, pairs: Sequence[tuple[int, int]]) -> Tensor:
         backbone, prepared = self.backbone, []
         for row, view in pairs:
-            (image,) = views_of(split.items[row].open(), [view], f"0/{split.digest(row)}", backbone.image_size)
-            prepared.append(backbone.prepare(image))
+            opened = split.items[row].open()
+            if view:
+                (opened,) = views_of(opened, [view], f"0/{split.digest(row)}", backbone.image_size)
+            prepared.append(backbone.prepare(opened))
         return torch.cat([backbone(backbone.collate(prepared[i : i + _BATCH])) for i in range(0, len(pairs), _BATCH)])
