@@ -2,6 +2,7 @@
 starts from its parent's."""
 
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -18,8 +19,13 @@ def measured(*arguments: object) -> dict[str, float]:
     return {
         "seconds": time.perf_counter() - started,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_mb": usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
+        "peak_mb": megabytes(usage),
     }
+
+
+def megabytes(usage: resource.struct_rusage) -> float:
+    """The peak memory, which macOS gives in bytes and Linux in KiB."""
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def warpedit(*arguments: object) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 python recipes/photo_folders.py DATA SPLIT FIRST_CLASS LAST_CLASS PHOTOS OUT
 
-PHOTOS is a number for each class, or a multiple of what it has, such as 10x. Items past those that a class
+PHOTOS is a number for each class, or a multiple of what it has, such as 10x. Photos past those that a class
 has are distinct crops of them.
 """
 
@@ -19,9 +19,11 @@ def catalogue_data(data: Path) -> Corpus:
 
 def write(corpus: Corpus, split: str, classes: range, amount: str, out: Path) -> None:
     for name in (corpus.names[index] for index in classes):
-        images = [photo.open() for photo in getattr(corpus, split) if photo.label == name]
+        photos = [photo for photo in getattr(corpus, split) if photo.label == name]
+        count = int(amount[:-1]) * len(photos) if amount.endswith("x") else int(amount)
+        images = [photo.open() for photo in photos[:count]]
         (out / name).mkdir(parents=True)
-        for index in range(int(amount[:-1]) * len(images) if amount.endswith("x") else int(amount)):
+        for index in range(count):
             inset, which = divmod(index, len(images))
             image = images[which]
             image.crop((inset, inset, *image.size)).save(out / name / f"{index}.jpg", quality=95)

@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,26 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from warpedit.editing.state import State
-from warpedit.sessions.learner import Learner
 
 from warpedit import Editor
 from warpedit.backbones.loading import read_stock
+from warpedit.classifier.examples import Examples, Pool
+from warpedit.classifier.fitting import HeadSpec, spread_over_classes
+from warpedit.classifier.snapshot import Snapshot, Spaces
 from warpedit.data.items import Items, checked
 from warpedit.data.sources import read_items
 from warpedit.heads import Head, PrototypeHead
-from warpedit.records import PAPER_TUNING
+from warpedit.lazy import Lazy
+from warpedit.progress import track
+from warpedit.records import PAPER_TUNING, Tuning
 from warpedit.rotation.subspace import Subspace
-from warpedit.sessions.encoder import Memo, chunks
-from warpedit.sessions.prefix import trainable
-from warpedit.sessions.protection import Protection
-from warpedit.sessions.samples import ItemSamples, Samples, spread_over_classes
-from warpedit.store.workspace import Workspace
+from warpedit.sessions.encoder import Cache, Encoder, Memo, chunks
+from warpedit.sessions.learning import learn, revise
+from warpedit.sessions.plan import Plan
+from warpedit.sessions.prefix import Prefix, find_split, trainable
+from warpedit.sessions.protection import find_bases, grow_masks, with_mask
+from warpedit.sessions.samples import ItemSamples
+from warpedit.sessions.twins import twin
 
 BASE_CLASSES, WAYS = 41, 5
 
@@ -51,7 +57,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 class StepClock(logging.Handler):
-    """Reads the time of each tuning step off the learner's progress records."""
+    """Reads the time of each tuning step off the progress records."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,39 +73,6 @@ class StepClock(logging.Handler):
         return statistics.median(b - a for a, b in zip(self.ends, self.ends[1:], strict=False))
 
 
-class LoraLearner(Learner):
-    """The same session and prefix cache, with PEFT's rank-8 adapters under AdamW in place of the weights."""
-
-    def adapt(self, samples: Samples) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        self.adapters: list[Tensor] = []
-        self.prepare(samples)
-        inject_adapter_in_model(LoraConfig(r=8, target_modules=[layer.name for layer in self.layers]), self.model)
-        self.adapters = [weight for name, weight in self.model.eval().named_parameters() if "lora_" in name]
-        self.encoder = None
-        self.prepare(samples)
-
-    def _weights(self) -> list[Tensor]:
-        return self.adapters
-
-    def _tune(self, samples: Samples, head: Head, memo: Memo | None) -> list[float]:
-        from warpedit.progress import track
-
-        encoder, logits, losses = self.prepare(samples), self._training_logits(head), []
-        optimizer = torch.optim.AdamW(self.adapters, 1e-3)
-        for step in track(range(self.tuning.steps), "Tuning"):
-            pairs = [(index, (step + 1) % head.views) for index in range(len(samples.labels))]
-            with trainable(self.model, self.adapters):
-                features = encoder.finish(encoder.records(samples, pairs, memo))
-                loss = F.cross_entropy(logits(features), self._labels(samples, pairs))
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            losses.append(loss.item())
-        return losses
-
-
 class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.options = scratch, json.loads((scratch / "options.json").read_bytes())
@@ -113,35 +86,74 @@ class Bench:
         photos = {n: [p.open() for p in self.corpus.train if p.label == n][:7] for n in self.corpus.names[: base.stop]}
         editor = Editor.create(self.options["model"], base=photos, image_size=self.options["image_size"])
         editor.save(self.scratch / "work")
-        return {"threads": torch.get_num_threads(), "device": str(editor._state.learner.processes.device)}
+        return {"threads": torch.get_num_threads(), "device": str(editor._version.plan.processes.device)}
 
     def load(self) -> None:
-        state = State.open(Workspace.open(self.scratch / "work"))
-        self.model, self.head, self.device = state.backbone, state.head, state.learner.processes.device
-        self.prototypes = PrototypeHead(state.head.state()["sums"], torch.tensor(1.0), torch.tensor(1.0))
+        version = Editor.load(self.scratch / "work")._version
+        self.start, self.model, self.processes = version.snapshot, version.backbone, version.plan.processes
+        self.device, self.head = self.processes.device, self.start.fitted_head()
+        self.catalogue = self.start.catalogue.with_classes(self.corpus.names[BASE_CLASSES:][:WAYS], 1)
+        self.prototypes = PrototypeHead(self.head.state()["sums"], torch.tensor(1.0), torch.tensor(1.0))
         stages = ["model.layer3", "model.layer4"]
         self.two_stages = stages if hasattr(self.model.model, "layer4") else "auto"
         known = set(self.corpus.names[:BASE_CLASSES])
         self.base = self._samples(Items([photo for photo in self.corpus.train if photo.label in known]))
         self.shots, self.test = (self._samples(read_items(self.scratch / name)) for name in ("new", "test"))
 
-    def ours(self, learner_type: Any = Learner, **settings: Any) -> dict[str, Any]:
-        learner = learner_type(self.model, **settings)
-        learner.head = self.head
-        if isinstance(learner, LoraLearner):
-            learner.adapt(self.shots)
-        setup, _ = timed(lambda: learner.protect_base(self.base))
-        return self._session(learner) | {"setup": setup if learner.protection else None}
+    def ours(self, tune: str = "warp", **settings: Any) -> dict[str, Any]:
+        plan, cache = self._plan("whitened", tune, Tuning(**settings)), Cache()
+
+        def protect() -> Spaces:
+            reader = plan.reader(self.model, cache)
+            chosen = spread_over_classes(self.base.labels, plan.tuning.score_photos)
+            return grow_masks(plan, reader, find_bases(plan, reader, self.base), self.base, self.head, chosen, 1)
+
+        setup, spaces = timed(protect) if tune == "warp" else (None, {})
+        return self._session(plan, replace(self.start, spaces=Lazy.of(spaces)))[0] | {"setup": setup}
+
+    def lora(self) -> dict[str, Any]:
+        """The same session and prefix cache, with PEFT's rank-8 adapters under AdamW in place of the weights."""
+        from peft import LoraConfig, inject_adapter_in_model
+
+        plan, model, shots = self._plan("whitened", "full", Tuning()), twin(self.model), self.shots
+        inject_adapter_in_model(LoraConfig(r=8, target_modules=list(plan.layers)), model)
+        adapters = [weight for name, weight in model.eval().named_parameters() if "lora_" in name]
+        prefix = Prefix(model, find_split(model, adapters, self.model.probe(1).to(self.device)))
+        encoder = Encoder(prefix, self.processes, plan.batch_size, plan.bf16, Memo(prefix.split), None)
+        steps = StepClock()
+
+        def head() -> Head:
+            return self.head.updated(encoder.features(shots, Head.views, "Reading examples"), shots.labels)
+
+        def session() -> Head:
+            logits, optimizer = head().training_logits(), torch.optim.AdamW(adapters, 1e-3)
+            for step in track(range(plan.tuning.steps), "Tuning"):
+                records = encoder.records(shots, [(index, step + 1) for index in range(len(shots.labels))])
+                with trainable(model, adapters):
+                    F.cross_entropy(logits(encoder.finish(records)), shots.labels).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            return head()
+
+        seconds, tuned = timed(session)
+        return {
+            "setup": None,
+            "session": seconds,
+            "step": steps.step(),
+            "accuracy": self._accuracy(plan, model, tuned),
+            "state_mb": sum(weight.nbytes for weight in adapters) / 1e6,
+            "bases_mb": 0,
+            "bf16": plan.bf16,
+        }
 
     def baseline(self) -> dict[str, Any]:
-        chooser = Learner(self.model, tune="full", layers=self.two_stages)
-        chooser.prepare(self.shots)
-        names, steps = [layer.name for layer in chooser.layers], self.options["steps"]
+        plan = self._plan("prototype", "full", Tuning(layers=self.two_stages))
+        names, steps = list(plan.layers), self.options["steps"]
         some = self.base.subset(spread_over_classes(self.base.labels, self.options["setup_photos"]))
         head, factor = self.prototypes, len(self.base.labels) / len(some.labels)
 
         def loss(inputs: Tensor, labels: Tensor) -> Tensor:
-            return F.cross_entropy(head.training_logits(self.device, 16)(self.model(inputs)), labels)
+            return F.cross_entropy(head.training_logits(16)(self.model(inputs)), labels)
 
         gather, moments = timed(
             lambda: paper_layers.second_moments(self.model, names, (x for x, _ in self._batches(some)))
@@ -155,7 +167,7 @@ class Bench:
         started = clock()
         ((inputs, labels),) = self._batches(self.shots)
         with torch.no_grad():
-            head = head.updated(self.model(inputs).cpu()[:, None], labels.cpu())
+            head = head.updated(self.model(inputs).cpu()[:, None], labels)
         tuning, _ = timed(lambda: paper_layers.tune(layers, loss, inputs, labels, steps, 0.01))
         singly = zip(inputs.split(1), labels.split(1), strict=True)
         paper_layers.grow_masks(layers, paper_layers.score(layers, loss, singly), 0.1)
@@ -166,12 +178,11 @@ class Bench:
         for name, one in layers.items():
             one.layer.weight.copy_(shared[f"{name}/weight"])
             self.model.set_submodule(name, one.layer)
-        chooser.head = head
         return {
             "session": session,
             "step": tuning / steps,
             "setup": factor * (gather + scoring) + solve + masking,
-            "accuracy": chooser.evaluate(self.test)["accuracy"] if steps == PAPER_TUNING.steps else None,
+            "accuracy": self._accuracy(plan, self.model, head) if steps == PAPER_TUNING.steps else None,
             "state_mb": sum(one.U.nbytes + one.mask.nbytes for one in layers.values()) / 1e6,
             "bases_mb": sum(one.U.nbytes for one in layers.values()) / 1e6,
         }
@@ -179,20 +190,21 @@ class Bench:
     def paper(self) -> dict[str, Any]:
         """Our paper-exact setting, from the baseline's bases and masks, so that the weights can be compared."""
         changes = {"layers": self.two_stages, "steps": self.options["steps"], "precision": "float32"}
-        learner = Learner(self.model, head="prototype", **PAPER_TUNING.model_dump() | changes)
-        learner.prepare(self.shots)
+        plan = self._plan("prototype", "warp", PAPER_TUNING.model_copy(update=changes), compact=False)
         theirs = safetensors.torch.load_file(self.scratch / "paper.safetensors", device=str(self.device))
-        spaces = {
-            one.name: Subspace(one.view, theirs[f"{one.name}/U"][None], None, self.device) for one in learner.layers
-        }
-        for name, space in spaces.items():
-            space.mask = theirs[f"{name}/mask"][None]
-        learner.head, learner.protection = self.prototypes, Protection(learner.layers, spaces)
-        start = torch.cat([layer.weight.flatten() for layer in learner.layers])
-        result = self._session(learner)
-        ours = torch.cat([layer.weight.flatten() for layer in learner.layers])
-        expected = torch.cat([theirs[f"{layer.name}/weight"].flatten() for layer in learner.layers])
-        if left := PAPER_TUNING.steps - learner.tuning.steps:
+        spaces = {}
+        for one in plan.layers_in(self.model):
+            basis, mask = theirs[f"{one.name}/U"][None], theirs[f"{one.name}/mask"][None]
+            spaces[one.name] = with_mask(Subspace(one.view, basis, None, self.device), mask)
+        pool = Pool(Lazy.of(self.prototypes), [[] for _ in range(BASE_CLASSES)], range(BASE_CLASSES))
+        before = revise(plan, replace(self.start, spaces=Lazy.of(spaces)), self.start.catalogue, Examples(pool=pool))
+        result, after = self._session(plan, before)
+        start, ours = (
+            torch.cat([weight.flatten() for weight in plan.weights_in(one.backbone).values()])
+            for one in (before, after)
+        )
+        expected = torch.cat([theirs[f"{name}/weight"].flatten() for name in plan.layers])
+        if left := PAPER_TUNING.steps - plan.tuning.steps:
             result |= {"session": result["session"] + left * result["step"], "accuracy": None}
         return result | {
             "setup": None,
@@ -204,7 +216,7 @@ class Bench:
         """`predict` against the stock library on the same files, and the export against the untouched model."""
         editor, files = Editor.load(self.scratch / "work"), sorted((self.scratch / "test").glob("*/*"))[:64]
         editor.export(self.scratch / "export")
-        self.device = editor._state.learner.processes.device
+        self.device = editor._version.plan.processes.device
         folded = read_stock(self.scratch / "export").to(self.device)
         stock = read_stock(self.options["model"], self.options["image_size"]).to(self.device)
         pixels = stock.probe(1).to(self.device)
@@ -222,33 +234,36 @@ class Bench:
             "folded_latency": ratio(lambda: folded.logits(pixels), lambda: stock.logits(pixels), 41),
         }
 
-    def _session(self, learner: Learner) -> dict[str, Any]:
+    def _plan(self, head: str, tune: str, tuning: Tuning, compact: bool = True) -> Plan:
+        plan = Plan.make(self.model, self.model.probe(1), HeadSpec(head), tune, tuning, self.processes, compact=compact)
+        plan.split()  # found once for all sessions, so it is not timed
+        return plan
+
+    def _session(self, plan: Plan, before: Snapshot) -> tuple[dict[str, Any], Snapshot]:
         steps = StepClock()
-        session, _ = timed(lambda: learner.fit_session(self.shots))
-        protection = learner.protection
-        bases = sum(tensor.nbytes for tensor in protection.bases().values()) if protection else 0
-        others = protection.masks().values() if protection else getattr(learner, "adapters", [])
+        session, lesson = timed(lambda: learn(plan, before, self.catalogue, self.shots, 1))
+        after, spaces = lesson.snapshot, lesson.snapshot.spaces().values()
+        bases = sum(space.U.nbytes for space in spaces)
         return {
             "session": session,
             "step": steps.step(),
-            "accuracy": learner.evaluate(self.test)["accuracy"],
-            "state_mb": (bases + sum(tensor.nbytes for tensor in others)) / 1e6,
+            "accuracy": self._accuracy(plan, after.backbone, after.fitted_head()),
+            "state_mb": (bases + sum(space.mask.nbytes for space in spaces)) / 1e6,
             "bases_mb": bases / 1e6,
-            "bf16": learner.prepare(self.shots).bf16,
-        }
+            "bf16": plan.bf16,
+        }, after
+
+    def _accuracy(self, plan: Plan, model: torch.nn.Module, head: Head) -> float:
+        features = plan.reader(model, exact=True).features(self.test, 1, "Evaluating")[:, 0]
+        return float((head.logits(features).argmax(1) == self.test.labels).double().mean())
 
     def _samples(self, photos: Items) -> ItemSamples:
         items = checked(photos).items
         return ItemSamples(items, [self.corpus.names.index(photo.label or "") for photo in items], self.model)
 
     def _batches(self, samples: ItemSamples) -> list[tuple[Tensor, Tensor]]:
-        return [
-            (
-                torch.cat([samples.inputs(i, [0]) for i in part]).to(self.device),
-                samples.labels[list(part)].to(self.device),
-            )
-            for part in chunks(range(len(samples.labels)), PAPER_TUNING.score_batch)
-        ]
+        parts = chunks(range(len(samples.labels)), PAPER_TUNING.score_batch)
+        return [(samples.batch([(i, 0) for i in part]).to(self.device), samples.labels[list(part)]) for part in parts]
 
 
 if __name__ == "__main__":
@@ -260,7 +275,6 @@ if __name__ == "__main__":
         "default_float32": lambda: bench.ours(precision="float32"),
         "default_two_stages": lambda: bench.ours(layers=bench.two_stages),
         "unprotected": lambda: bench.ours(tune="full"),
-        "lora": lambda: bench.ours(LoraLearner, tune="full"),
     }
     outcome = variants[method]() if method in variants else getattr(bench, method)()
     (bench.scratch / f"{method}.json").write_text(json.dumps(outcome))
