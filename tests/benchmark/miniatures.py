@@ -1,5 +1,7 @@
 """Small data sets with the real layouts and shot lists."""
 
+from functools import partial
+
 import datasets
 
 from tests.builders import photo
@@ -9,9 +11,9 @@ NAMES = [f"{index + 1:03}.Class_{index}" for index in range(CLASSES)]
 PHOTOS = [(row, index) for index in range(TRAIN + TEST) for row in range(CLASSES)]  # classes are interleaved
 
 
-def write(layout, root):
-    """Returns the folder of shot lists."""
-    lines = {"splits": _parquet, "cub200": _cub200, "miniimagenet": _miniimagenet}[layout](root)
+def write(layout, root, other=None):
+    """Returns the folder of shot lists. In the parquet layout, `other` names the photos that get other pixels."""
+    lines = {"splits": partial(_parquet, other=other), "cub200": _cub200, "miniimagenet": _miniimagenet}[layout](root)
     (root / "lists").mkdir()
     for number, rows in enumerate([range(BASE), range(BASE, BASE + WAYS), range(BASE + WAYS, CLASSES)], start=1):
         listed = [lines[row, index] for row in rows for index in range(TRAIN if number == 1 else 5)]
@@ -19,11 +21,15 @@ def write(layout, root):
     return root / "lists"
 
 
-def _parquet(root):
+def _parquet(root, other):
+    def picture(row, index):
+        role = "test photos" if index >= TRAIN else "base photos" if row < BASE else "shots"
+        return photo(NAMES[row - (role == other)], index + 100 * (role == other), (32, 32))
+
     features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=NAMES)})
     splits = {"train": PHOTOS[: TRAIN * CLASSES], "test": PHOTOS[TRAIN * CLASSES : -1]}  # 23 test images
     for split, keys in splits.items():
-        columns = {"image": [photo(NAMES[row], index, (32, 32)) for row, index in keys], "label": [k[0] for k in keys]}
+        columns = {"image": [picture(*key) for key in keys], "label": [row for row, _ in keys]}
         datasets.Dataset.from_dict(columns, features).to_parquet(root / f"{split}.parquet")
     return {key: str(number) for number, key in enumerate(splits["train"])}
 

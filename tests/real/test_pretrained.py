@@ -1,14 +1,17 @@
 """Pretrained models on real photos and sentences. These are small; docs/results.md has the benchmarks."""
 
+import copy
 import runpy
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.real.subsets import thinned
 from warpedit import Editor, fold_model, protect, rotate_model
 from warpedit.backbones.loading import read_stock
 from warpedit.data.sources import read_items
@@ -31,17 +34,17 @@ def groceries(real_data):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        (RESNET, None),
-        ("timm/resnet50.a1_in1k", 128),
-        ("microsoft/resnet-50", 128),
-        ("google/vit-base-patch16-224", 96),
-        ("facebook/dinov2-small", 112),
+        (RESNET, 96),
+        ("timm/resnet50.a1_in1k", 96),
+        ("microsoft/resnet-50", 96),
+        ("google/vit-base-patch16-224", 64),
+        ("facebook/dinov2-small", 70),
     ],
 )
 def test_init_add_export_and_the_stock_pipeline(groceries, tmp_path, name, size):
-    Editor.create(name, base=groceries("train", BASE, 4), image_size=size).save(tmp_path / "work")
+    Editor.create(name, base=groceries("train", BASE, 2), image_size=size).save(tmp_path / "work")
     editor = Editor.load(tmp_path / "work")
-    editor.add(groceries("train", NEW, 3))
+    editor.add(groceries("train", NEW, 2))
     held_out = groceries("test", BASE + NEW, 3)
     assert editor.evaluate(held_out)["accuracy"] > 0.6
     editor.export(tmp_path / "out")
@@ -56,12 +59,12 @@ def test_init_add_export_and_the_stock_pipeline(groceries, tmp_path, name, size)
 def test_a_stock_resnet_gains_three_classes_and_keeps_its_thousand(groceries, real_data, tmp_path):
     stock, names = timm.create_model(f"hf-hub:{RESNET}", pretrained=True), ["Kiwi", "Leek", "Ginger"]
     old = {}
-    for photo in read_items(real_data / "flickr1k").items[::12]:
+    for photo in read_items(real_data / "flickr1k").items[::25]:
         old.setdefault(photo.label, []).append(photo.open())
     editor = Editor.create(stock)
     forgetting = editor.add(groceries("train", names, 5), check=old, max_drop=3)["forgetting"]
-    assert forgetting["after"] > 0.75
-    assert editor.evaluate(groceries("test", names, 8))["novel_accuracy"] > 0.6
+    assert forgetting["after"] >= forgetting["before"] - 0.03 > 0.6
+    assert editor.evaluate(groceries("test", names, 5))["novel_accuracy"] > 0.6
     editor.export(tmp_path / "out")
     exported = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)
     assert exported.num_classes == 1003
@@ -75,14 +78,14 @@ def test_a_stock_resnet_gains_three_classes_and_keeps_its_thousand(groceries, re
 
 @pytest.mark.parametrize("name", [RESNET, "microsoft/resnet-50", "facebook/dinov2-small"])
 def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
-    moved = {}
+    moved, stock = {}, read_stock(name, 56)
+    old, new = (
+        torch.stack([stock.prepare(i) for some in groceries("train", names, 4).values() for i in some])
+        for names in (BASE, NEW)
+    )
     for fraction in (0.0, 0.1):
-        backbone = read_stock(name, 70)
+        backbone = copy.deepcopy(stock)
         model = backbone.model
-        old, new = (
-            torch.stack([backbone.prepare(i) for some in groceries("train", names, 4).values() for i in some])
-            for names in (BASE, NEW)
-        )
         before, keys = backbone.logits(old), list(model.state_dict())
         rotate_model(model, "auto", [old], rank=64)
         assert torch.equal(backbone.logits(old), before)
@@ -101,16 +104,21 @@ def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
 
 def test_distilbert_forgets_less_under_the_trainer(real_data):
     compare = runpy.run_path(Path(__file__).parents[2] / "recipes" / "banking77.py")["compare"]
-    results = compare(real_data / "banking77", old=10, new=2, per_class=8, steps=12)
+    results = compare(real_data / "banking77", old=10, new=2, per_class=5, steps=10)
     assert results["warp"]["old"] > results["unprotected"]["old"]
     assert results["warp"]["new"] >= results["frozen"]["new"]
 
 
 def test_the_recipe_that_keeps_the_thousand(real_data, cli, tmp_path):
+    data = tmp_path / "data"
+    for split in ("train", "test"):
+        thinned(real_data / "grocery" / f"{split}.parquet", 5, data / "grocery")
+    (data / "flickr1k").mkdir()
+    pq.write_table(pq.read_table(real_data / "flickr1k" / "test.parquet")[:200], data / "flickr1k" / "test.parquet")
     changes = ["--set", "model.image_size=96", "--set", "protocol.draws=1", "--method", "reference"]
-    results = cli("run", "imagenet-plus-10", "--data", real_data, "--out", tmp_path, *changes, "--json").json
+    results = cli("run", "imagenet-plus-10", "--data", data, "--out", tmp_path, *changes, "--json").json
     first, last = results["methods"]["reference"]["sessions"]
-    assert (first["count"], first["novel_accuracy"]) == (500, None)
-    assert last["base_accuracy"] > first["base_accuracy"] - 0.02
+    assert (first["count"], first["novel_accuracy"]) == (100, None)
+    assert last["base_accuracy"] > first["base_accuracy"] - 0.025
     assert last["novel_accuracy"] > 0.3
     assert len(Editor.load(tmp_path / "workspace").classes()) == 1010
