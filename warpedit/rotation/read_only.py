@@ -17,7 +17,7 @@ class _AnyTensor(torch._C._TensorMeta):
 class ReadOnlyWeight(Tensor, metaclass=_AnyTensor):
     """Like nn.Parameter, it adds nothing to an operation, and what is computed from it is a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise WarpeditError(
@@ -25,7 +25,7 @@ class ReadOnlyWeight(Tensor, metaclass=_AnyTensor):
             "no effect. Call fold_model(model) first, then merge or write."
         )
 
-    data = property(lambda self: self.detach().as_subclass(ReadOnlyWeight), _refuse)  # type: ignore[assignment]
+    data = property(lambda self: self.detach().as_subclass(ReadOnlyWeight), _refuse)
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __setitem__ = _refuse
 
     def __reduce_ex__(self, protocol: Any) -> Any:
