@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SECOND_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"  # its features are signed, unlike a ResNet's
+
 _STEP = 1.25
 _WORTH_A_MOVE = 0.2  # points; a smaller gain is noise
 
@@ -20,6 +22,10 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
     return parser
+
+
+def draws(final: bool) -> range:
+    return range(5 if final else 3)
 
 
 def over_draws(figures: list[list[float]]) -> str:

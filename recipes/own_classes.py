@@ -4,7 +4,8 @@ python recipes/own_classes.py measure --data DATA --cache CACHE
 python recipes/own_classes.py choose --data DATA --cache CACHE
 
 DATA holds grocery/, ucmerced/, cifar100/, flickr1k/ and banking77/. `measure` scores on test splits and on the odd
-rows of flickr1k. `choose` reads neither: it scores on other training inputs, and on the even rows.
+rows of flickr1k. `choose` reads neither: it scores on other training inputs, and on the even rows, with a second
+backbone beside --model.
 """
 
 import random
@@ -16,14 +17,13 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 import torch
-from choosing import arguments, choose, over_draws
+from choosing import SECOND_MODEL, arguments, choose, draws, over_draws
 from features import TENS, TEXT_MODEL, Features, read_split
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from warpedit.heads.appended import AppendedHead, Constants
 
-DRAWS = range(5)
 Labelled = tuple[Tensor, Tensor]  # features (inputs, views, width) and labels
 
 
@@ -58,10 +58,10 @@ def imagenet_trials(data: Path, features: Features, final: bool) -> Iterator[Tri
     for domain, ten in TENS.items():
         train, names = read_split(data, domain, "train"), ten.split()
         test = read_split(data, domain, "test") if final else train
-        for draw in DRAWS:
+        for draw in draws(final):
             rows = [train.shots(name, draw) for name in names]
             asked = [
-                test.rows[name] if final else [row for row in train.rows[name][:40] if row not in taken]
+                test.rows[name] if final else [row for row in train.shots(name, 0, 30) if row not in taken]
                 for name, taken in zip(names, rows, strict=True)
             ]
             shots, new = features.labelled(train, rows, 6), features.labelled(test, asked)
@@ -94,6 +94,9 @@ def small_trials(data: Path, features: Features, domain: str, own: int, final: b
 def trials(data: Path, cache: Path, model: str, final: bool) -> list[Trial]:
     photos, sentences = Features(model, cache), Features(TEXT_MODEL, cache)
     found = list(imagenet_trials(data, photos, final))
+    if not final:
+        second = imagenet_trials(data, Features(SECOND_MODEL, cache), final)
+        found += [one._replace(setting=f"{one.setting}, second model") for one in second]
     for features, domain, own in [(photos, "grocery", 12), (photos, "ucmerced", 12), (sentences, "banking77", 2)]:
         found += small_trials(data, features, domain, own, final)
     return found

@@ -11,12 +11,12 @@ test split but flickr1k's even rows, and scores on other training inputs.
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from choosing import arguments, choose, over_draws
+from choosing import SECOND_MODEL, arguments, choose, draws, over_draws
 from features import TENS, TEXT_MODEL, Features, Split, read_split
 from torch import Tensor, nn
 
@@ -52,6 +52,8 @@ CASES = [
     Case("ucmerced", 21, None),
     *(Case("banking77", count, 8) for count in (10, 67)),
 ]
+FOR_BOTH_MODELS = [Case(domain, ways, 5, drawn=False) for domain in TENS for ways in (3, 10)]
+TO_CHOOSE_ON = [*FOR_BOTH_MODELS, Case("grocery", 10, 5), Case("grocery", 71, 5), *CASES[-2:]]
 LIGHT = [Case("grocery", 10, 5), Case("grocery", 71, 5)]
 
 
@@ -83,26 +85,24 @@ def trials(data: Path, features: Features, case: Case, final: bool, light: bool)
         read_split(data, "wikitext2", "test" if final else "valid") if text else read_split(data, "flickr1k", "test")
     )
     unrelated = features.of(others, range(0, 1000, 10 if light else 4 if text else 1 if final else 2))[:, 0]
-    most = 6 if light else 16 if text else None  # inputs of a class that are asked about
-    for draw in range(5):
+    most = 6 if light else 16 if text else None if final else 30  # inputs of a class that are asked about
+    most_unseen = most if final else 640 // len(train.names)
+    for draw in draws(final):
         dice = random.Random(draw)
         names = dice.sample(train.names, case.ways) if case.drawn else TENS[case.domain].split()[: case.ways]
         taught = {name: train.shots(name, 0 if case.drawn else draw, case.shots) for name in names}
         asked = {
-            name: [row for row in test.shots(name, 0, most) if final or row not in taught.get(name, ())]
-            for name in train.names
+            name: [row for row in test.shots(name, 0, most) if final or row not in taken]
+            for name, taken in taught.items()
         }
-        inputs, labels = features.labelled(test, [asked[name] for name in sorted(asked, key=_after(names))])
+        asked |= {name: test.shots(name, 0, most_unseen) for name in train.names if name not in taught}
+        inputs, labels = features.labelled(test, list(asked.values()))
         order = torch.tensor(dice.sample(range(len(labels)), len(labels)))
         known, unseen = order[labels[order] < len(names)], inputs[order[labels[order] >= len(names)], 0]
         halves = [(inputs[half, 0], labels[half]) for half in (known[::2], known[1::2])]
         views = 6 if case.shots and not (text or light) else 1
         snapshot = taught_with(features, train, taught, views, founding=not case.shots)
         yield Trial(snapshot, halves, unrelated, unseen[NEGATIVES:], unseen[:NEGATIVES])
-
-
-def _after(names: list[str]) -> Callable[[str], int]:
-    return lambda name: names.index(name) if name in names else len(names)
 
 
 def taught_with(features: Features, train: Split, rows: dict[str, list[int]], views: int, founding: bool) -> Snapshot:
@@ -140,12 +140,14 @@ if __name__ == "__main__":
     options = parser.parse_args()
     photos, sentences = Features(options.model, options.cache), Features(TEXT_MODEL, options.cache)
 
-    def trials_of(case: Case) -> Iterator[Trial]:
+    def trials_of(case: Case, photos: Features = photos) -> Iterator[Trial]:
         features = photos if case.domain in TENS else sentences
         return trials(options.data, features, case, options.task == "measure", options.light)
 
     if options.task == "choose":
-        chosen = [(case, trial) for case in CASES if case.ways <= 10 for trial in trials_of(case)]
+        second = Features(SECOND_MODEL, options.cache)
+        chosen = [(case, trial) for case in TO_CHOOSE_ON for trial in trials_of(case)]
+        chosen += [(case, trial) for case in FOR_BOTH_MODELS for trial in trials_of(case, second)]
         choose(Constants(), lambda constants: points(chosen, constants))
     else:
         print("| Data | Classes | Examples of each | Known | Unrelated | Unseen | Unseen, with negatives |", end=" ")
