@@ -54,6 +54,17 @@ def test_arguments_files_and_standard_input_give_the_same_answers(cli, intents, 
     assert "--file" in cli("predict", intents, "hello", "--text-column", "said").err
 
 
+def test_a_class_is_taught_from_a_file_or_standard_input(cli, intents, tmp_path, piped):
+    food, lines = sentences(["food"])["food"], tmp_path / "food.txt"
+    lines.write_text("\n\n".join(food), encoding="utf-8")
+    for arguments in (["--file", lines], [food[0], "-"], []):
+        piped("\n".join(food))
+        added = cli("add", intents, "--class", "food", *arguments, "--dry-run", "--json").json
+        assert sorted(one["source"] for one in added["examples"]) == sorted(food)
+    assert "use --file" in cli("add", intents, "--class", "food", lines, "--dry-run").err
+    assert "--class NAME" in cli("add", intents, "--file", lines).err
+
+
 def test_a_blank_line_is_named_and_keeps_its_place(cli, intents, piped):
     piped(lines := f"{PROBES[0]}\n\n{PROBES[1]}\n")
     failed = cli("predict", intents)

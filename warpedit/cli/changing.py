@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from warpedit.classifier.results import AddReport
+from warpedit.cli.inputs import File, gathered
 from warpedit.cli.options import Device, ImageColumn, Json, LabelColumn, Split, TextColumn, Work
 from warpedit.cli.output import percent, say, show_json, show_session, show_table
 from warpedit.cli.workspaces import edited
@@ -15,8 +16,9 @@ from warpedit.errors import CheckFailed, WarpeditError
 def add(
     work: Work,
     data: Annotated[
-        list[str], typer.Argument(metavar="DATA", help="Labelled data, or with --class, photos, folders or sentences.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="DATA", help="Labelled data, or with --class, photos, folders or sentences."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and change nothing.")] = False,
     check: Annotated[
         str | None, typer.Option(metavar="DATA", help="Labelled data of old classes, to measure forgetting on.")
@@ -32,8 +34,12 @@ def add(
     text_column: TextColumn = None,
     device: Device = None,
     top_up: Annotated[bool, typer.Option("--top-up", help="Take examples of the model's own classes too.")] = False,
+    file: File = None,
 ) -> None:
     """Teach new classes, or give known ones more examples."""
+    data = data or []
+    if name is None and (file or not data):
+        raise WarpeditError("Give labelled DATA, or name one class for the inputs with --class NAME.")
     if name is None and len(data) > 1:
         raise WarpeditError(f"add takes one DATA, and got {len(data)}. To put them all in one class, add --class NAME.")
     if name is not None and (split or (not check and (image_column or label_column or text_column))):
@@ -42,7 +48,7 @@ def add(
     columns = {"split": split, "image_column": image_column, "label_column": label_column, "text_column": text_column}
     try:
         with edited(work, device) as editor:
-            given = data[0] if name is None else {name: data}
+            given = data[0] if name is None else {name: gathered(editor.kind, data, file)}
             report = editor.add(given, dry_run=dry_run, check=check, max_drop=max_drop, top_up=top_up, **columns)
     except CheckFailed as error:
         show(error.report)

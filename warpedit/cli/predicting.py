@@ -2,8 +2,6 @@
 
 import csv
 import json as jsonlib
-import logging
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from warpedit.cli.inputs import File, gathered
 from warpedit.cli.options import Device, Json, TextColumn, Work
 from warpedit.cli.output import inert, say, show_json, show_table
 from warpedit.cli.workspaces import opened
@@ -22,13 +21,10 @@ if TYPE_CHECKING:
     from warpedit.data.items import Item
     from warpedit.editor import Editor
 
-logger = logging.getLogger(__name__)
-
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(metavar="INPUT...", help="Photos, or folders of them. Or sentences, where - is standard input."),
 ]
-File = Annotated[Path | None, typer.Option("--file", metavar="FILE", help="Sentences, one a line, or a table.")]
 Answer = Mapping[str, Any]
 
 
@@ -93,19 +89,12 @@ def embed(
 def _inputs(editor: "Editor", given: list[str] | None, file: Path | None, column: str | None) -> Iterable[Any]:
     from warpedit.data.sources import Columns, stream_items
 
-    inputs: list[Any] = [*(given or []), *filter(None, [file])]
     if column and not (file and editor.kind == "text"):
         raise WarpeditError("--text-column names a column of the table in --file, for a model that reads text.")
+    inputs = gathered(editor.kind, given, file)
     if editor.kind != "text":
-        if not inputs:
-            raise WarpeditError("Give photos, or folders of them.")
         return inputs
-    if not inputs and sys.stdin.isatty():
-        raise WarpeditError("Give sentences as arguments, with --file, or on standard input.")
-    for name in filter(os.path.isfile, given or []):
-        logger.warning("%r is read as a sentence. For the sentences in that file, use --file.", name)
-    sources = [sys.stdin.buffer if one == "-" else one for one in inputs or ["-"]]
-    return map(_named_by_sentence, stream_items(sources, Columns(None, None, None, column), kind="text"))
+    return map(_named_by_sentence, stream_items(inputs, Columns(None, None, None, column), kind="text"))
 
 
 def _named_by_sentence(item: "Item") -> "Item":
