@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -16,6 +17,7 @@ from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_i
 from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
+from warpedit.heads import USUAL_HEADS
 from warpedit.locations import is_hub_id
 from warpedit.sessions.processes import Processes
 from warpedit.store.history import log_entries
@@ -77,7 +79,7 @@ class Editor:
             base: Labelled DATA. Its classes replace the model's own, under a new head.
             reference: Without `base`, unlabelled inputs of what the model must go on recognising.
             empty: Start with no classes at all.
-            head: With `base` or `empty`: "whitened" (the default), "prototype" or "gkeal".
+            head: With `base` or `empty`: "whitened" (the default), "logistic" (that for text), "prototype" or "gkeal".
             tune: "warp", "none" or "full". The default is "warp" with `base` and a linear head, else "none".
             base_epochs: Epochs of training the last blocks on `base` first.
             seed: Seeds the augmentation.
@@ -89,6 +91,7 @@ class Editor:
             model_args: The extra arguments that a live timm model was created with.
             device: Where the model runs. The default is CUDA if there is one, or else the CPU.
         """
+        usual = head is None and (base is not None or empty)
         head, tune = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
         method, processes = start.Method(head, tune, layers, base_epochs, seed), Processes(device=device)
         if labels is not None and head != "appended":
@@ -96,6 +99,7 @@ class Editor:
         start.check_present(base, reference)
         how = {"image_size": image_size, "processor": processor, "model_args": model_args}
         backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
+        method = replace(method, head=USUAL_HEADS[backbone.kind]) if usual else method
         data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
         given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
         return cls(start.begin(backbone, method, given, processes, provenance))

@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from warpedit.classifier.metrics import calibration_error, fit_temperature
-from warpedit.heads import AppendedHead, GkealHead, PrototypeHead, WhitenedHead
+from warpedit.heads import AppendedHead, GkealHead, LogisticHead, PrototypeHead, WhitenedHead
 from warpedit.heads.scatter import Precision, with_rows
 from warpedit.heads.statistics import fit_scale, folds
 
@@ -27,7 +27,7 @@ def started(kind):
     return kind.fit(features, labels)
 
 
-every_head = pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, GkealHead, AppendedHead])
+every_head = pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, LogisticHead, GkealHead, AppendedHead])
 
 
 @every_head
@@ -58,7 +58,7 @@ def test_one_photo_or_five_identical_ones_give_a_finite_class_that_wins(kind, co
     assert logits.argmax(1).tolist() == list(range(9))
 
 
-@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, GkealHead])
+@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, LogisticHead, GkealHead])
 @pytest.mark.parametrize("views", [1, 6])
 def test_one_photo_a_class_gives_modest_scores(kind, views):
     features, labels = sample(range(10), 1, views)
@@ -79,7 +79,7 @@ def test_a_scatter_inverts_alike_as_rows_and_as_a_matrix(rows):
     assert precision.freedom() == pytest.approx(float((0.7 * factor.T @ factor @ inverse).trace()))
 
 
-@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, GkealHead])
+@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, LogisticHead, GkealHead])
 def test_merging_rows_equals_one_label_from_the_start(kind):
     head, (features, labels), probes = started(kind), sample([8, 9, 10], 4), MEANS[:12]
     rows = torch.tensor([*range(8), 9, 8, 9])
@@ -91,7 +91,7 @@ def test_merging_rows_equals_one_label_from_the_start(kind):
     )
 
 
-@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead])
+@pytest.mark.parametrize("kind", [PrototypeHead, WhitenedHead, LogisticHead])
 def test_a_base_of_one_photo_can_grow(kind):
     head = kind.fit(MEANS[:1, None], torch.tensor([0]))
     assert head.logits(MEANS[:3]).isfinite().all()

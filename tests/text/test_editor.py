@@ -24,7 +24,7 @@ from warpedit.sessions import plan
 from warpedit.sessions.prefix import WHOLE
 from warpedit.sessions.ragged import is_ragged
 
-HEADS = ["whitened", "prototype", "gkeal", "appended"]
+HEADS = ["logistic", "whitened", "prototype", "gkeal", "appended"]
 
 
 def same(one, other, tolerance=1e-4):
@@ -63,6 +63,11 @@ def test_mistakes_put_right_by_id_and_by_sentence_leave_no_trace(start, head):
     assert same(editor, clean)
     with pytest.raises(WarpeditError, match=f"(?s)No such example.*{stray}"):
         editor.forget(stray)
+
+
+def test_text_gets_the_logistic_head_unless_another_is_named(start):
+    assert same(start(tune="none"), start("logistic", tune="none"))
+    assert not same(start(tune="none"), start("whitened", tune="none"))
 
 
 def test_an_empty_start_ends_where_a_base_set_does(start, encoder):

@@ -70,7 +70,8 @@ class WhitenedHead(Head):
         start = cls._empty(features.shape[-1]) if earlier is None else earlier
         head = replace(start.updated(features[fresh], labels[fresh]), scale=torch.tensor(1.0))
         scaled = replace(head, scale=torch.tensor(head.fitting_factor(features, labels)))
-        vars(scaled)["_geometry"] = head._geometry  # the scale has no part in it
+        # The scale has no part in what is cached under a private name.
+        vars(scaled).update({name: value for name, value in vars(head).items() if name.startswith("_")})
         return scaled
 
     def updated(self, features: Tensor, labels: Tensor) -> Self:
