@@ -1,0 +1,91 @@
+"""BANKING77 in sessions: the editor with its defaults, beside each head on the frozen encoder.
+
+python recipes/text_sessions.py measure --data DATA    # on the test sentences
+python recipes/text_sessions.py choose --data DATA     # the logistic head's constants, on held-out training sentences
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from text_data import BASE, MODEL, SHOTS, Sentences, flat, read, sessions, shots, shuffled
+from torch import Tensor
+
+from warpedit import Editor
+from warpedit.heads import HEADS, logistic
+
+NEIGHBOURS = {"_SHRINKAGE": (0.5, 0.85), "_SHARPNESS": (5.0, 20.0), "_RIDGE": (0.03, 0.3)}
+
+
+class Frozen:
+    """The encoder's features of these sentences. A frozen head is the same however it was split into sessions."""
+
+    def __init__(self, *given: Sentences) -> None:
+        texts = sorted({one for sentences in given for found in sentences.values() for one in found}, key=len)
+        features = Editor.create(MODEL, empty=True, device="cpu").embed(texts)
+        self.features = dict(zip(texts, torch.from_numpy(features), strict=True))
+
+    def hits(self, head: str, taught: Sentences, test: Sentences) -> list[float]:
+        """The accuracy of each intent."""
+        features = torch.cat([self._of(found) for found in taught.values()])
+        labels = torch.tensor([row for row, found in enumerate(taught.values()) for _ in found])
+        fitted = HEADS[head].of(features[:, None], labels, None, labels >= 0)
+        answers = (fitted.logits(self._of(test[name])).argmax(1) for name in taught)
+        return [float((found == row).double().mean()) for row, found in enumerate(answers)]
+
+    def _of(self, texts: list[str]) -> Tensor:
+        return torch.stack([self.features[one] for one in texts])
+
+
+def by_default(taught: Sentences, test: Sentences) -> list[float]:
+    base, *later = sessions(taught)
+    editor = Editor.create(MODEL, base=base, device="cpu")
+    for session in later:
+        editor.add(session)
+    texts, names = flat(test)
+    right = np.array([one["label"] for one in editor.predict(texts, top=1)]) == np.array(names)
+    return [float(right[np.array(names) == name].mean()) for name in taught]
+
+
+def summary(draws: list[list[float]]) -> str:
+    hits = 100 * np.array(draws)
+    each = hits.mean(1)
+    spread = each.std(ddof=1) if len(each) > 1 else 0
+    return f"{each.mean():.2f} ± {spread:.2f}; base {hits[:, :BASE].mean():.1f}, added {hits[:, BASE:].mean():.1f}"
+
+
+def measure(data: Path, draws: int) -> dict[str, str]:
+    train, test = read(data, "train"), read(data, "test")
+    taught = [shots(train, draw) for draw in range(draws)]
+    frozen, found = Frozen(test, *taught), defaultdict(list)
+    for one in taught:
+        for head in ("prototype", "whitened", "logistic"):
+            found[f"frozen, {head}"].append(frozen.hits(head, one, test))
+        found["defaults"].append(by_default(one, test))
+    found["WaRP adds"] = (np.array(found["defaults"]) - np.array(found["frozen, logistic"])).tolist()
+    return {name: summary(hits) for name, hits in found.items()}
+
+
+def choose(data: Path, draws: int) -> dict[str, str]:
+    pool = {name: found[:70] for name, found in shuffled(read(data, "train"), 0).items()}
+    frozen, orders = Frozen(pool), [shuffled(pool, -1 - draw).items() for draw in range(draws)]
+    splits = [({k: v[:SHOTS] for k, v in order}, {k: v[SHOTS:] for k, v in order}) for order in orders]
+    found = {head: [frozen.hits(head, *split) for split in splits] for head in ("whitened", "logistic")}
+    for name, value in ((name, value) for name, values in NEIGHBOURS.items() for value in values):
+        with mock.patch.object(logistic, name, value):
+            found[f"{name} = {value}"] = [frozen.hits("logistic", *split) for split in splits]
+    return {name: summary(hits) for name, hits in found.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=["measure", "choose"])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--draws", type=int, default=5)
+    arguments = parser.parse_args()
+    job = measure if arguments.job == "measure" else choose
+    print(json.dumps(job(arguments.data, arguments.draws), indent=1, ensure_ascii=False))
