@@ -1,25 +1,25 @@
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import timm
+import torch
+from PIL import Image
 
 from tests.builders import BASE, PROBES, contents, new_editor, photo, photos, scores, tiny_timm
+from tests.shipping.browser import logged_by
+from tests.shipping.cards import example, run_example
 from warpedit import Editor, WarpeditError
-from warpedit.editing.shipping import _shipment
-from warpedit.shipping.export import export
+from warpedit.classifier.margin import margin
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 app, weights = (pytest.importorskip(f"warpedit.shipping.{name}") for name in ("app", "weights"))
 
 IMAGES = [*PROBES, *(photo(name, 50, size) for name in BASE for size in [(7, 5), (33, 90), (640, 480)])]
-
-
-def ship(editor, out, format="app", int8=False):
-    return export(_shipment(editor._version), out, format, lambda folder: None, int8)
 
 
 def answers(model):
@@ -50,7 +50,7 @@ def exported(tmp_path_factory):
     with ThreadPoolExecutor(1) as pool:
         meanwhile = pool.submit(keep_predicting)
         try:
-            ship(editor, folder)
+            editor.export(folder, format="app")
         finally:
             done.set()
     return editor, folder, meanwhile.result()
@@ -62,10 +62,37 @@ def test_raw_pixels_of_any_size_give_predicts_answer(exported):
     assert probabilities == pytest.approx(predicted(editor), abs=5e-3)
     assert known.tolist() == [answer["label"] is not None for answer in editor.predict(IMAGES)]
     assert set(known) == {True, False}
-    assert embedding.ndim == 2
+    assert embedding == pytest.approx(editor.embed(IMAGES), abs=0.05)
     assert json.loads((folder / "config.json").read_bytes())["id2label"] == {
         str(index): name for index, name in enumerate([*BASE, "Café crème"])
     }
+
+
+def test_known_is_decided_in_feature_space_and_not_by_the_logits(exported):
+    editor, folder, _ = exported
+    _, known, embedding = answers(folder / "model.onnx")
+    snapshot, features = editor._version.snapshot, torch.from_numpy(embedding)
+    assert known.tolist() == snapshot.classifier.from_features(features).known.tolist()
+    assert known.tolist() != (margin(snapshot.classifier.head(features)) >= snapshot.calibration.threshold).tolist()
+
+
+@pytest.mark.parametrize("language", ["python", "js"])
+def test_the_cards_example_gives_predicts_answer_on_a_turned_photo(exported, tmp_path, language):
+    editor, folder = exported[0], shutil.copytree(exported[1], tmp_path / "app")
+    upright = max(
+        photos(["Café crème"], 8, first=20)["Café crème"], key=lambda one: editor.predict(one)[0]["familiarity"]
+    )
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(folder / "photo.jpg", exif=exif, quality=100, subsampling=0)
+    card = (folder / "README.md").read_text(encoding="utf-8")
+    assert "warpedit" not in example(card, language)
+    if language == "python":
+        label, _, score = run_example(card, folder)["printed"].rpartition(" ")
+    else:
+        label, score = logged_by(example(card, language), folder)
+    assert label == "Café crème"
+    assert float(score) == pytest.approx(editor.predict(folder / "photo.jpg")[0]["score"], abs=5e-3)
 
 
 def test_the_file_holds_its_labels_and_no_float64_or_path(exported):
@@ -84,7 +111,7 @@ def test_other_threads_go_on_predicting_during_an_export(exported):
 
 
 def assert_int8_is_small_and_keeps_the_answers(editor, file, full_size):
-    result = ship(editor, file, int8=True)
+    result = editor.export(file, format="app", int8=True)
     assert file.stat().st_size <= 0.3 * full_size
     assert result["size_ratio"] <= 0.3
     assert 0.9 <= result["agreement"] < 1
@@ -101,7 +128,7 @@ def test_int8_on_a_resnet_is_kept_if_it_agrees_and_refused_if_not(tmp_path, monk
     monkeypatch.setattr(app, "trace", lambda *_: traced[0])  # tracing takes seconds
     monkeypatch.setattr(weights, "_store", lambda weight, *rest: store(np.sign(weight) * weight.std(), *rest))
     with pytest.raises(WarpeditError, match=r"does not survive int8.*agreement .* \d+\.\d%.*without --int8"):
-        ship(editor, tmp_path / "model.onnx", int8=True)
+        editor.export(tmp_path / "model.onnx", format="app", int8=True)
     assert contents(tmp_path) == before
 
 
@@ -119,12 +146,12 @@ def test_int8_on_a_pretrained_mobilenet(tmp_path):
 @pytest.mark.parametrize("kind", ["stock", "onnx"])
 def test_int8_is_refused_where_it_would_be_ignored(exported, tmp_path, kind):
     with pytest.raises(WarpeditError, match="--int8 does not apply"):
-        ship(exported[0], tmp_path, format=kind, int8=True)
+        exported[0].export(tmp_path, format=kind, int8=True)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("onnx", "big.onnx"), ("app", "big.onnx"), ("app", "folder")])
 def test_weights_too_large_for_one_file_are_refused(exported, tmp_path, monkeypatch, kind, name):
     monkeypatch.setattr("warpedit.shipping.export.MAX_ONNX_FILE_BYTES", 100_000)
     with pytest.raises(WarpeditError, match=r"one \.onnx file may hold.*Export to a folder"):
-        ship(exported[0], tmp_path / name, format=kind)
+        exported[0].export(tmp_path / name, format=kind)
     assert contents(tmp_path) == {}

@@ -19,6 +19,7 @@ from warpedit.shipping.weights import quantise, to_float32
 
 _OUTPUTS = ["probabilities", "known", "embedding"]
 _TOLERANCE = 1e-3  # on probabilities; the gkeal head is in float32 here and in float64 in `predict`
+_ON_THE_LINE = 0.01  # of familiarity, about the threshold, where rounding may turn `known`
 _INT8_PICTURES = 32
 _LEAST_AGREEMENT = 0.9
 _MOST_DRIFT = 0.15
@@ -66,10 +67,12 @@ def _joined(front: onnx.ModelProto, body: onnx.ModelProto) -> onnx.ModelProto:
 def _check(whole: Any, front: Any, answer: _Answer) -> None:
     """Both sides start from the graph's own pixels, which `preparation` has compared already."""
     for picture in _pictures(3):
-        probabilities, _, embedding = whole.run(None, {"image": picture})
-        expected, _, features = answer(torch.from_numpy(front.run(None, {"image": picture})[0]))
-        errors = np.abs(probabilities - expected.numpy()).max(), _drift(embedding, features.numpy())
-        if not all(error <= _TOLERANCE for error in errors):
+        probabilities, known, embedding = whole.run(None, {"image": picture})
+        expected = answer.classifier(torch.from_numpy(front.run(None, {"image": picture})[0]))
+        shares, features = expected.logits.softmax(1)[0].numpy(), expected.features[0].numpy()
+        errors = np.abs(probabilities - shares).max(), _drift(embedding, features)
+        misjudged = bool(known) != bool(expected.known) and abs(float(expected.familiarity) - 0.5) > _ON_THE_LINE
+        if misjudged or not all(error <= _TOLERANCE for error in errors):
             raise discarded("onnxruntime")
 
 
