@@ -49,6 +49,7 @@ class Tuning(Record):
     lr: Annotated[float, Field(gt=0)] | None = None  # None takes the step size from the loss
     momentum: Share = 0.0
     cosine_scale: Annotated[float, Field(gt=0)] | None = None  # None leaves it to the head
+    views: Annotated[int, Field(ge=1, le=6)] | None = None  # of each photo; None leaves it to the model
     augment: bool = True  # a different view of each photo at each step
     refresh: bool = True  # count the new photos as the tuned backbone sees them
     basis_photos: int = Field(default=256, ge=1)

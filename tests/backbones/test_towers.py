@@ -18,9 +18,9 @@ PROCESSORS = {
 }
 
 
-def build(family, kind="Model"):
+def build(family, kind="Model", **text):
     architecture = getattr(transformers, family + kind)
-    settings = SIZES if "Vision" in kind else {"vision_config": SIZES, "text_config": TEXT}
+    settings = SIZES if "Vision" in kind else {"vision_config": SIZES, "text_config": TEXT | text}
     model = architecture(architecture.config_class(**settings)).eval()
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)  # no two biases or norms alike

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from warpedit.backbones.taps import listening, tap
 from warpedit.errors import WarpeditError
+
+if TYPE_CHECKING:
+    from warpedit.backbones.text_towers import TextTower
 
 
 class Backbone(nn.Module, ABC):
@@ -25,6 +28,7 @@ class Backbone(nn.Module, ABC):
     library: ClassVar[str]
     kind: ClassVar[str] = "image"  # of its inputs: "image" or "text"
     unfit_head: str | None = None  # what the model's own head is for, if not for choosing one class
+    text_tower: "TextTower | None" = None  # reads class names; it is no part of the model, or of an export
 
     def __init__(self, model: nn.Module, classifiers: list[str], labels: list[str] | None) -> None:
         super().__init__()

@@ -190,6 +190,7 @@ def _checked(backbone: Backbone) -> Backbone:
         raise WarpeditError(f"{NO_REBUILD}. {error}") from error
     if not close(rebuilt(inputs), features):
         raise WarpeditError(f"{NO_REBUILD}.")
+    rebuilt.text_tower = backbone.text_tower
     return rebuilt
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from warpedit.backbones import image_classifiers as images
+from warpedit.backbones import text_towers
 from warpedit.backbones import transformers_files as files
 from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.checkpoints import Checkpoint
@@ -117,7 +118,7 @@ def load(config: Any, source: Source, options: Options) -> Backbone:
             "This SigLIP 2 takes photos of any shape (NaFlex), which cannot share a batch here. Use one of a fixed "
             "size, such as google/siglip2-base-patch16-224."
         )
-    if family != config.model_type:  # a tower alone, which no classifier class reads
+    if alone := family != config.model_type:  # no classifier class reads a tower alone
         tower = transformers.MODEL_MAPPING[type(config)]
         state = options.weights or Checkpoint.of(files.from_files(tower, source, lambda _: [])[0].state_dict(), "")
         tensors = {f"vision_model.{key.removeprefix('vision_model.')}": one for key, one in state.tensors.items()}
@@ -137,7 +138,9 @@ def load(config: Any, source: Source, options: Options) -> Backbone:
         crop_pct=crop_share(crop, resize) if crop else 1,
         crop_mode="center" if "shortest_edge" in settings["size"] else "squash",
     )
-    return PooledBackbone(plain.model, preprocessing)
+    backbone = PooledBackbone(plain.model, preprocessing)
+    backbone.text_tower = None if alone else text_towers.find(config, source, options)
+    return backbone
 
 
 def _timm_state(tower: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """What is kept of each example: its features, class, session and hash. A head is a function of these."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -73,6 +73,7 @@ class Examples:
     blocks: Sequence[Lazy[Block]] = ()
     moved: Mapping[int, Sequence[int]] = field(default_factory=dict)
     pool: Pool | None = None
+    names: Mapping[str, Tensor] = field(default_factory=dict)  # each class's, as a text tower read it, if one did
 
     def class_ids(self, position: int) -> Sequence[int]:
         return self.moved.get(position) or self.blocks[position]().class_ids
@@ -119,6 +120,12 @@ class Examples:
 
     def with_block(self, block: Block) -> Self:
         return replace(self, blocks=(*self.blocks, Lazy.of(block)))
+
+    def with_names(self, names: Sequence[str], read: Callable[[Sequence[str]], Tensor]) -> Self:
+        """With the vectors of these names and no others. Only new ones are read."""
+        new = [name for name in names if name not in self.names]
+        vectors = {**self.names, **dict(zip(new, read(new) if new else (), strict=True))}
+        return replace(self, names={name: vectors[name] for name in names})
 
     def reassigned(self, examples: Sequence[Example], class_id: int) -> Self:
         changed = {position: list(self.class_ids(position)) for position in {one.block for one in examples}}

@@ -10,6 +10,8 @@ from torch import Tensor
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import GONE, Examples
 from warpedit.heads import HEADS, Head
+from warpedit.heads.named import NamedHead
+from warpedit.heads.whitened import WhitenedHead
 
 _LEFT_OUT_VALUES = 2**22  # examples × classes at a time
 
@@ -23,6 +25,10 @@ class HeadSpec:
     def kind(self) -> type[Head]:
         return HEADS[self.name]
 
+    @property
+    def takes_names(self) -> bool:
+        return self.kind is WhitenedHead
+
     def fitted(self, catalogue: Catalogue, examples: Examples) -> Head | None:
         """The head of these examples, whatever history led to them. None where there are no classes."""
         if not len(catalogue):
@@ -30,17 +36,19 @@ class HeadSpec:
         start, rest = self._start(catalogue, examples), examples.group(catalogue, founding=False)
         if start is None:
             assert rest is not None
-            return self.kind.of(rest.features, rest.labels, None, rest.labels >= 0)
-        return start if rest is None else start.updated(rest.features, rest.labels)
+            return _named(self.kind.of(rest.features, rest.labels, None, rest.labels >= 0), catalogue, examples)
+        return _named(start if rest is None else start.updated(rest.features, rest.labels), catalogue, examples)
 
     def extended(self, before: Head | None, catalogue: Catalogue, examples: Examples) -> Head:
         """`fitted`, at less cost, where `before` counts all but the last block and has the same first rows."""
         last = examples.blocks[-1]()
         if before is not None and _anchored(examples):
-            return before.updated(last.features, torch.tensor([catalogue.row_of[one] for one in last.class_ids]))
+            labels = torch.tensor([catalogue.row_of[one] for one in last.class_ids])
+            return _named(before.updated(last.features, labels), catalogue, examples)
         rest = examples.group(catalogue, founding=False)
         assert rest is not None
-        return self.kind.of(rest.features, rest.labels, before, rest.blocks == len(examples.blocks) - 1)
+        head = self.kind.of(rest.features, rest.labels, before, rest.blocks == len(examples.blocks) - 1)
+        return _named(head, catalogue, examples)
 
     def _start(self, catalogue: Catalogue, examples: Examples) -> Head | None:
         """The head of the pool or of the founding block, on the catalogue's rows."""
@@ -59,6 +67,12 @@ class HeadSpec:
             block.fitted.clear()
             block.fitted[key] = fitted
         return fitted.regrouped(present, len(catalogue))
+
+
+def _named(head: Head, catalogue: Catalogue, examples: Examples) -> Head:
+    if not examples.names or not isinstance(head, WhitenedHead):
+        return head
+    return NamedHead(head, torch.stack([examples.names[name] for name in catalogue.names]))
 
 
 def _anchored(examples: Examples) -> bool:

@@ -1,6 +1,7 @@
 """From samples to features, through the frozen prefix, in batches and over processes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.runtime import exact_float32
+from warpedit.sessions.attention import quickest_attention
 from warpedit.sessions.prefix import Prefix, Split
 from warpedit.sessions.processes import Processes
 from warpedit.sessions.ragged import TokenSpool, is_ragged
@@ -119,5 +121,8 @@ class Encoder:
         with self._precision():
             return self.prefix.record(samples.batch(pairs).to(self.processes.device))
 
-    def _precision(self) -> torch.autocast:
-        return torch.autocast(self.processes.device.type, torch.bfloat16, enabled=self.bf16)
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        device = self.processes.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16), quickest_attention(device, self.bf16):
+            yield

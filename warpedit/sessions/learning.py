@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import Block, Examples
 from warpedit.classifier.snapshot import Snapshot
@@ -39,10 +40,11 @@ def learn(
 
     `catalogue` is that of `before` with any new classes after it, and the samples' labels are its rows.
     """
-    cache, views = cache or Cache(), plan.head.kind.views if samples.augmented else 1
+    cache, views = cache or Cache(), plan.views if samples.augmented else 1
     features = plan.reader(before.backbone, cache).features(samples, views, "Reading examples")
     block = block_of(samples, features, catalogue, session)
-    examples = before.examples.with_block(block)
+    earlier = _with_names(plan, before, catalogue, before.examples)
+    examples = earlier.with_block(block)
     catalogue = catalogue.counted(class_id for _, class_id in examples.held)
     head = untuned = plan.head.extended(before.head(), catalogue, examples)
     if not plan.layers or len(head) < 2:
@@ -54,7 +56,7 @@ def learn(
     backbone = twin(before.backbone, change.added_to(layers, plan.weights_in(before.backbone)))
     reader = plan.reader(backbone, cache)
     if plan.tuning.refresh:
-        examples = before.examples.with_block(replace(block, features=reader.features(samples, views, "Refreshing")))
+        examples = earlier.with_block(replace(block, features=reader.features(samples, views, "Refreshing")))
         head = plan.head.extended(before.head(), catalogue, examples)
     if spaces:
         spaces = grow_masks(plan, reader, spaces, samples, head, range(len(samples.labels)), 1)
@@ -65,6 +67,7 @@ def learn(
 def revise(plan: Plan, before: Snapshot, catalogue: Catalogue, examples: Examples) -> Snapshot:
     """After a correction: the head is fitted again from the examples, and the backbone stays as it is."""
     catalogue = catalogue.counted(class_id for _, class_id in examples.held)
+    examples = _with_names(plan, before, catalogue, examples)
     return with_head(before, catalogue, examples, plan.head.fitted(catalogue, examples))
 
 
@@ -80,3 +83,8 @@ def with_head(
 def block_of(samples: Samples, features: Tensor, catalogue: Catalogue, session: int, founding: bool = False) -> Block:
     class_ids = [catalogue.entries[row].id for row in samples.labels.tolist()]
     return Block(features, class_ids, samples.digests, samples.sources(), session, founding)
+
+
+def _with_names(plan: Plan, before: Snapshot, catalogue: Catalogue, examples: Examples) -> Examples:
+    tower = before.backbone.text_tower if isinstance(before.backbone, Backbone) else None
+    return examples.with_names(catalogue.names, tower) if tower and plan.head.takes_names else examples

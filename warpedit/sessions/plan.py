@@ -7,6 +7,7 @@ from typing import Self, get_args
 
 from torch import Tensor, nn
 
+from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.text import TextBackbone
 from warpedit.classifier.fitting import HeadSpec
 from warpedit.errors import WarpeditError
@@ -25,6 +26,9 @@ from warpedit.sessions.ragged import RaggedPrefix, find_ragged_split, is_ragged
 from warpedit.sessions.twins import layer_in, twin
 
 logger = logging.getLogger(__name__)
+
+# The photo, a close crop and a mirrored wide one. Each further view costs a pass through all the frozen blocks.
+_TRANSFORMER_VIEWS = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Plan:
                 raise WarpeditError("Static embeddings have no layer to tune or train. Leave those options out.")
             tune = "none"
         if layers is None:
+            if tuning.views is None and head.name != "appended" and _is_image_transformer(model):
+                tuning = tuning.model_copy(update={"views": _TRANSFORMER_VIEWS})
             layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
 
         def split() -> Split:
@@ -76,6 +82,11 @@ class Plan:
         # A frozen backbone promises the same scores however inputs are batched, which bf16 would blur.
         automatic = self.tuning.precision == "auto" and self.tune != "none" and has_native_bf16(self.processes.device)
         return automatic or self.tuning.precision == "bf16"
+
+    @property
+    def views(self) -> int:
+        """Of each photo that the head counts."""
+        return min(self.head.kind.views, self.tuning.views or self.head.kind.views)
 
     def layers_in(self, model: nn.Module) -> list[Layer]:
         return [layer_in(model, name) for name in self.layers]
@@ -110,6 +121,13 @@ def resolve_tune(head: str, tune: str | None) -> str:
     if not HEADS[head].tunable and tune not in (None, "none"):
         raise WarpeditError(f"The {head} head is exact only on a frozen backbone. Use --tune none, or another head.")
     return tune or ("warp" if HEADS[head].tunable and head != "appended" else "none")
+
+
+def _is_image_transformer(model: nn.Module) -> bool:
+    """Some convolutional networks have attention too, but they normalise by batch."""
+    kinds = {type(module).__name__ for module in model.modules()}
+    attends, by_batch = (any(part in kind for kind in kinds) for part in ("Attention", "BatchNorm"))
+    return isinstance(model, Backbone) and model.kind == "image" and attends and not by_batch
 
 
 def _choose_layers(model: nn.Module, example: Tensor, tune: str, tuning: Tuning) -> tuple[list[str], Tuning]:

@@ -43,7 +43,7 @@ def from_base(
     """`bases` may come from an earlier call on the same samples."""
     kind, count = plan.head.kind, len(samples.labels)
     founding = count * Head.views > _VIEW_BUDGET or bool(plan.head.options)
-    views = max(1, min(kind.base_views, _VIEW_BUDGET // count)) if founding else kind.views
+    views = max(1, min(kind.base_views, plan.views, _VIEW_BUDGET // count)) if founding else plan.views
     reader = plan.reader(backbone, cache)
     features = reader.features(samples, views if samples.augmented else 1, "Reading base examples", keep=False)
     examples = Examples().with_block(block_of(samples, features, catalogue, 0, founding))

@@ -35,7 +35,7 @@ def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: H
     trimmed, losses = [space.trimmed() for space in spaces.values()], []
     mine = processes.mine(samples.by_length(range(total)))
     for step in track(range(tuning.steps), "Tuning"):
-        view = (step + 1) % Head.views if tuning.augment and samples.augmented else 0
+        view = (step + 1) % (tuning.views or Head.views) if tuning.augment and samples.augmented else 0
         loss = torch.zeros(())
         gradients: list[Tensor] = []
         for pairs in encoder.batches(mine, [view]):

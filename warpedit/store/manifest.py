@@ -49,10 +49,11 @@ class Setup(Record):
     description: Stored
     weights: Stored
     bases: Stored | None
+    text_tower: Stored | None = None
 
     @property
     def files(self) -> list[Stored]:
-        return [one for one in (self.description, self.weights, self.bases) if one]
+        return [one for one in (self.description, self.weights, self.bases, self.text_tower) if one]
 
 
 class Accuracy(Record):

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ class Origin:
         """Store the backbone and bases of a snapshot that no session has tuned. `provenance` goes to `Setup`."""
         backbone, spaces, files = first.backbone, first.spaces(), workspace.files
         description, weights = backbone.pack()
+        tower = backbone.text_tower if plan.head.takes_names else None
         setup = Setup(
             library=backbone.library,
             head=plan.head.name,
@@ -45,6 +47,7 @@ class Origin:
             description=files.put_json("model", description),
             weights=files.put("start", "safetensors", weights),
             bases=workspace.stored(put_tensors(workspace, "bases", basis_tensors(spaces))) if spaces else None,
+            text_tower=files.put("tower", "safetensors", tower.packed()) if tower else None,
             **provenance,
         )
         return cls(setup, backbone, plan, first.spaces)
@@ -55,6 +58,10 @@ class Origin:
         if setup.bases:
             files.verified(setup.bases)
         backbone = unpack(setup.library, files.read_json(setup.description), files.read(setup.weights))
+        if setup.text_tower:
+            from warpedit.backbones.text_towers import TextTower
+
+            backbone.text_tower = TextTower(partial(files.read, setup.text_tower))
         names, head = [_find_layer(backbone, one) for one in setup.layers], HeadSpec(setup.head, setup.head_options)
         plan = Plan.make(
             backbone.to(processes.device), backbone.probe(1), head, tune, setup.tuning, processes, layers=names

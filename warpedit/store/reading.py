@@ -39,13 +39,14 @@ def read_snapshot(
     with _fitting(f"The state of session {session.number}"):
         catalogue, spec = read_catalogue(workspace, index), origin.plan.head
         backbone = read_backbone(workspace, index, origin, near)
+        tensors = read_rows(workspace, index.classifier)
         if index.classifier or not index.pool:
-            tensors = read_rows(workspace, index.classifier)
             built, detector = part(tensors, "head."), part(tensors, "unknown.")
         else:
             built, detector = format1.readout_tensors(spec.name, read_tensors(workspace, index.pool.head)), {}
         blocks = [Lazy(partial(read_block, workspace, index, name)) for name in index.blocks]
-        examples = Examples(blocks, index.moved, _pool(workspace, index.pool, origin) if index.pool else None)
+        names = dict(zip(catalogue.names, tensors["names"], strict=True)) if "names" in tensors else {}
+        examples = Examples(blocks, index.moved, _pool(workspace, index.pool, origin) if index.pool else None, names)
         snapshot = Snapshot(
             backbone,
             catalogue,

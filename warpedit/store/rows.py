@@ -18,7 +18,10 @@ _NEW = ""  # stands for the file that is being made
 
 
 def classifier_tensors(snapshot: Snapshot) -> dict[str, Tensor]:
-    return snapshot.readout.state_dict(prefix="head.") | snapshot.detector.state_dict(prefix="unknown.")
+    tensors = snapshot.readout.state_dict(prefix="head.") | snapshot.detector.state_dict(prefix="unknown.")
+    if names := snapshot.examples.names:
+        tensors["names"] = torch.stack([names[name] for name in snapshot.catalogue.names])
+    return tensors
 
 
 def part(tensors: Tensors, prefix: str) -> dict[str, Tensor]:
