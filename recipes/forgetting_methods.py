@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from forgetting_studies import Batch, mixed_precision
+from forgetting_studies import Batch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
@@ -101,17 +101,13 @@ def _calibrated(
             space = change.space
             change.freeze(torch.rand(space.mask.shape) < fraction * space.view.d / space.rank)
     else:
-        old = getattr(study, data)[:batches]
-        with mixed_precision():
-            protect(model, old, fraction)
+        protect(model, getattr(study, data)[:batches], fraction)
     return model
 
 
 @lru_cache(maxsize=6)
 def _rotated(study: Any, data: str, batches: int, **options: Any) -> Any:
-    model, old = study.model(), getattr(study, data)[:batches]
-    with mixed_precision():
-        return rotate_model(model, study.layers, old, **options)
+    return rotate_model(study.model(), study.layers, getattr(study, data)[:batches], **options)
 
 
 def factors(study: Any, soft: float = 0.0, **options: Any) -> Tuning:

@@ -24,9 +24,8 @@ class Study:
 
     def log_probabilities(self, model: Any, batch: Batch) -> Tensor:
         """One row for each token or photo."""
-        with mixed_precision():
-            logits = model(**{key: value for key, value in batch.items() if key != "labels"})
-        return logits.float().log_softmax(-1).flatten(0, -2)
+        logits = model(**{key: value for key, value in batch.items() if key != "labels"})
+        return logits.log_softmax(-1).flatten(0, -2)
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return F.nll_loss(self.log_probabilities(model, batch), batch["labels"].flatten())
@@ -44,8 +43,3 @@ class Study:
 
 def mean(values: list[Tensor]) -> float:
     return float(torch.stack(values).double().mean())
-
-
-def mixed_precision() -> torch.autocast:
-    """Training and calibration multiply in bf16, with float32 weights. Results are measured in float32."""
-    return torch.autocast("cpu", torch.bfloat16)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
-from forgetting_studies import Batch, Study, mean, mixed_precision
+from forgetting_studies import Batch, Study, mean
 from torch import Tensor, nn
 
 from warpedit import sample_inputs
@@ -24,7 +24,7 @@ class LastBlocks(nn.Module):
 
     def __init__(self, body: Any, embedding: Tensor) -> None:
         super().__init__()
-        # Centring changes no probability, and keeps GPT-2's logits, which are near -100, within bf16's precision.
+        # Centring changes no probability, and keeps precision in GPT-2's logits, which are near -100.
         self.body, self.embedding = body, nn.Parameter(embedding - embedding.mean(0), requires_grad=False)
 
     def features(self, x: Tensor) -> Tensor:
@@ -88,9 +88,9 @@ class Language(Study):
         for name, originals in self._originals.items():
             losses, rises, divergences = [], [], []
             for batch, (features, before) in zip(self._held_out[name], originals, strict=True):
-                # Only the change of the logits is taken in bf16, so the error is relative to that change.
-                change = F.linear((model.features(batch["x"]) - features).flatten(0, 1).bfloat16(), self._embedding)
-                change, labels = change.float(), batch["labels"].reshape(-1, 1)
+                # From the change of the logits, so that rounding is relative to that change.
+                change = F.linear((model.features(batch["x"]) - features).flatten(0, 1), self.tail.embedding)
+                labels = batch["labels"].reshape(-1, 1)
                 at_label, expected = change.gather(1, labels)[:, 0], (before * change).sum(1)
                 normaliser = change.exp_().mul_(before).sum(1).log()
                 rises.append((normaliser - at_label).mean())
@@ -98,10 +98,6 @@ class Language(Study):
                 losses.append(rises[-1] - before.gather(1, labels).log().mean())
             found |= {name: mean(losses)} if name == "new" else {name: mean(rises), f"{name}_kl": mean(divergences)}
         return found
-
-    @cached_property
-    def _embedding(self) -> Tensor:
-        return self.tail.embedding.bfloat16()
 
     @cached_property
     def _samples(self) -> list[Batch]:
@@ -158,8 +154,7 @@ class Language(Study):
         """The frozen blocks' output for each token but the last, and the tokens that follow."""
         frozen = len(self.whole.get_submodule(LANGUAGE_MODELS[self.name][1])) - self.BLOCKS
         outputs = (self.whole.base_model(some[:, :-1], output_hidden_states=True) for some in ids.split(16))
-        with mixed_precision():
-            hidden = torch.cat([some.hidden_states[frozen] for some in outputs]).float()
+        hidden = torch.cat([some.hidden_states[frozen] for some in outputs])
         return [
             {"x": x, "labels": labels} for x, labels in zip(hidden.split(size), ids[:, 1:].split(size), strict=True)
         ]
