@@ -1,7 +1,7 @@
-"""What own_classes.py and unknown.py share: their arguments, and the search that chooses constants."""
+"""What the scripts that choose constants share: their arguments, and the search."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ _STEP = 1.25
 _WORTH_A_MOVE = 0.2  # points; a smaller gain is noise
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, tasks: Sequence[str] = ("measure", "choose")) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["measure", "choose"])
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
