@@ -86,7 +86,7 @@ def sizes(photos: Photos, folder: Path) -> dict[str, float]:
     """The MB that 25 photos add as the last 5 of 81 products, or as 5 classes beside a model's own."""
     base, shots = photos.small(slice(-5), slice(2)), photos.small(slice(-5, None), slice(_SHOTS))
     starts = {
-        "default ResNet-18": partial(Editor.create, RESNET18, base=base),
+        "default ResNet-18": partial(Editor.create, RESNET18, base=base, base_epochs=0),
         "frozen ResNet-50, catalogue": partial(Editor.create, RESNET50, base=base, tune="none"),
         "frozen ResNet-50, own classes": partial(Editor.create, RESNET50),
     }
@@ -108,7 +108,7 @@ def build(history: History, photos: Photos, folder: Path) -> dict[str, Any]:
     scratch.mkdir()
     with patch.object(tempfile, "tempdir", str(scratch)), _seeing_small(history.model):
         base = photos.small(slice(_BASE_CLASSES)) if history.base else None
-        editor, sessions = Editor.create(history.model, base=base, tune=history.tune), photos.sessions()
+        editor, sessions = Editor.create(history.model, base=base, tune=history.tune, base_epochs=0), photos.sessions()
         for number in range(history.sessions + 1):
             if number:
                 editor.add(next(sessions))

@@ -57,7 +57,7 @@ class Editor:
         reference: Any = None,
         head: str | None = None,
         tune: str | None = None,
-        base_epochs: int = 0,
+        base_epochs: int | None = None,
         image_size: int | None = None,
         seed: int = 0,
         layers: str | Sequence[str] = "auto",
@@ -72,6 +72,7 @@ class Editor:
         labels: Any = None,
         preprocessing: Mapping[str, Any] | None = None,
         device: Any = None,
+        time_budget: float | None = None,
     ) -> Self:
         """Start from a Hub id, an architecture's name, a folder or a live model, which is copied.
 
@@ -81,7 +82,9 @@ class Editor:
             empty: Start with no classes at all.
             head: With `base` or `empty`: "whitened" (the default), "logistic" (that for text), "prototype" or "gkeal".
             tune: "warp", "none" or "full". The default is "warp" with `base` and a linear head, else "none".
-            base_epochs: Epochs of training the last blocks on `base` first.
+            base_epochs: Epochs of training the last blocks on `base` first. By default, trials on held-out base
+                photos choose whether and how to adapt the model. 0 leaves it as it is.
+            time_budget: About how many seconds those trials and their training may take.
             seed: Seeds the augmentation.
             layers: The layers to tune, as for `rotate_model`.
             weights: A checkpoint file for `model`'s architecture.
@@ -93,7 +96,7 @@ class Editor:
         """
         usual = head is None and (base is not None or empty)
         head, tune = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
-        method, processes = start.Method(head, tune, layers, base_epochs, seed), Processes(device=device)
+        method, processes = start.Method(head, tune, layers, base_epochs, seed, time_budget), Processes(device=device)
         if labels is not None and head != "appended":
             raise WarpeditError("--labels names the model's own classes, which --base and --empty replace.")
         start.check_present(base, reference)

@@ -56,6 +56,7 @@ class Tuning(Record):
     score_photos: Annotated[int, Field(ge=1)] | None = 256  # None scores on every base photo
     score_batch: int = Field(default=1, ge=1, le=1024)  # base photos whose gradients are summed before |·|
     precision: Literal["auto", "bf16", "float32"] = "auto"
+    turned: bool = False  # view v of a photo is turned by v quarters
 
     def sized_for(self, weights: int) -> Self:
         """With `rank` and `fraction` raised together for layers of so few weights, unless either was chosen."""

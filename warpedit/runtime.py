@@ -39,6 +39,11 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def too_small_for_bf16(inputs: torch.Tensor) -> bool:
+    """A strided convolution over one pixel has garbage for its weight's gradient in oneDNN's bf16."""
+    return inputs.ndim == 4 and min(inputs.shape[2:]) < 32
+
+
 def choose_device(name: str | torch.device | None) -> torch.device:
     """CUDA where there is one, or else the CPU. Other accelerators lack operations, so they must be asked for."""
     if name is None:

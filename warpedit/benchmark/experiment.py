@@ -1,8 +1,10 @@
 """One method through all the sessions of one draw, with the loop that the editor uses."""
 
 import time
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from warpedit.data.items import Item, Items, checked
 from warpedit.editing.measuring import TestSet, features_of
 from warpedit.editing.start import reference_samples, samples_of, usable, within_backbone
 from warpedit.editing.version import Version, frozen_shares
+from warpedit.sessions.adapting import Adapted, adapt
 from warpedit.sessions.encoder import Cache
 from warpedit.sessions.learning import learn
 from warpedit.sessions.plan import Plan, resolve_tune
@@ -27,6 +30,14 @@ from warpedit.sessions.samples import ItemSamples
 from warpedit.sessions.starting import from_base, from_own_classes
 
 _BASIS_SETTINGS = {"layers", "basis", "rank", "output_basis", "weighted_basis", "basis_photos", "precision"}
+
+
+class _Start(NamedTuple):
+    plan: Plan
+    snapshot: Snapshot  # session 0
+    cache: Cache
+    choice: str | None  # of how to adapt
+    seconds: Tensor
 
 
 class Experiment:
@@ -45,27 +56,28 @@ class Experiment:
         self.recipe, self.schedule, self.base, self.processes = recipe, schedule, base, processes
         self.backbone, self.references, self.test = backbone.to(processes.device), Items(references), Items(test)
         self.plans = {name: self._plan(method) for name, method in recipe.methods.items()}
-        self.cache = Cache()  # so that each photo passes through the frozen layers once
+        # So that each photo passes through the frozen layers once, of the model as it came and of the adapted one.
+        self._caches = {adapts: Cache() for adapts in (False, True)}
         # Bases can be large, and methods run one after another, so only the last of each is kept.
-        self._starts: dict[str, tuple[Snapshot, Tensor]] = {}
+        self._starts: dict[str, _Start] = {}
         self._bases: dict[str, Spaces] = {}
 
     def run(self, name: str, draw: int, workspace: Path | None) -> dict[str, Any]:
         """Records for each measured session."""
-        plan, (snapshot, base_seconds), version = self.plans[name], self._start(name), None
+        (plan, snapshot, cache, choice, base_seconds), version = self._start(name), None
         if workspace:
             model = hub_id(self.recipe.model.name) if self.recipe.model.pretrained else None
             summary = f"Started with {len(snapshot.catalogue)} classes"
-            version = Version.first(snapshot, plan, summary, model=model, seed=self.base.seed)
+            version = Version.first(snapshot, plan, summary, model=model, seed=self.base.seed, adaptation=choice)
         sessions = self.schedule.sessions(self.recipe.methods[name], draw)
         rows = snapshot.catalogue.with_classes(self.schedule.new_names, 1).matched(self.test.names)
         test = TestSet(self.test.items, [rows[photo.label or ""] or 0 for photo in self.test.items])
-        records, shares, seconds = [self._measure(plan, snapshot, test, 0)], [_frozen_share(snapshot)], []
+        records, shares, seconds = [self._measure(plan, snapshot, test, 0, cache)], [_frozen_share(snapshot)], []
         for number, photos in enumerate(sessions, start=1):
             started, shots = _clocks(), checked(Items(photos))
             catalogue = snapshot.catalogue.with_classes(shots.names, number)
             samples = samples_of(shots, catalogue, self.backbone, self.base.seed)
-            lesson = learn(plan, snapshot, catalogue, samples, number, self.cache)
+            lesson = learn(plan, snapshot, catalogue, samples, number, cache)
             snapshot = lesson.snapshot
             seconds.append(_clocks() - started)
             shares.append(_frozen_share(snapshot))
@@ -73,12 +85,12 @@ class Experiment:
                 summary = f"Added {len(photos)} photos: {', '.join(shots.names)}"
                 version = version.then(snapshot, "add", summary, change=lesson.change)
             if self.recipe.protocol.evaluate == "every" or number == len(sessions):
-                records.append(self._measure(plan, snapshot, test, number))
+                records.append(self._measure(plan, snapshot, test, number, cache))
         if version and workspace:
             version.save(workspace)
         steps = {"base": base_seconds.tolist(), "session": torch.stack(seconds).mean(0).tolist()}
         wall, cpu = ({step: both[clock] for step, both in steps.items()} for clock in (0, 1))
-        return {"sessions": records, "frozen_share": shares, "seconds": wall, "cpu_seconds": cpu}
+        return {"sessions": records, "frozen_share": shares, "seconds": wall, "cpu_seconds": cpu, "adaptation": choice}
 
     def _plan(self, method: Method) -> Plan:
         """The paper's method keeps each change whole, as its authors do."""
@@ -88,33 +100,43 @@ class Experiment:
             self.backbone, self.backbone.probe(1), head, tune, tuning, self.processes, compact=not method.paper
         )
 
-    def _start(self, name: str) -> tuple[Snapshot, Tensor]:
-        """Session 0, and the time that it took."""
+    def _start(self, name: str) -> _Start:
         if name not in self._starts:
-            self._starts, started = {}, _clocks()
-            self._starts[name] = self._fit(self.plans[name], self.recipe.methods[name]), _clocks() - started
+            self._starts, started, method = {}, _clocks(), self.recipe.methods[name]
+            plan, backbone, choice = self.plans[name], self.backbone, None
+            if self.recipe.adapts(method):
+                found, backbone, choice = self._adapted
+                plan = replace(plan, tuning=plan.tuning.model_copy(update={"turned": found.tuning.turned}))
+            cache = self._caches[choice is not None]
+            snapshot = self._fit(plan, backbone, method, cache)
+            self._starts[name] = _Start(plan, snapshot, cache, choice, _clocks() - started)
         return self._starts[name]
 
-    def _fit(self, plan: Plan, method: Method) -> Snapshot:
+    @cached_property
+    def _adapted(self) -> Adapted:
+        """One for all the methods that adapt. The first of them is charged its time."""
+        return adapt(self._plan(Method()), self.base)
+
+    def _fit(self, plan: Plan, backbone: Backbone, method: Method, cache: Cache) -> Snapshot:
         if method.head == "appended":
             given = (
                 reference_samples(usable(self.references), self.backbone, self.base.seed) if method.reference else None
             )
-            return from_own_classes(plan, self.backbone, given, self.cache)
+            return from_own_classes(plan, backbone, given, cache)
         # Neighbouring methods that differ only in how they score or step share one decomposition.
         key, catalogue = (
-            plan.tuning.model_dump_json(include=_BASIS_SETTINGS),
+            f"{backbone is self.backbone} {plan.tuning.model_dump_json(include=_BASIS_SETTINGS)}",
             Catalogue().with_classes(self.schedule.base_names, 0),
         )
-        snapshot = from_base(plan, self.backbone, catalogue, self.base, self.cache, self._bases.get(key))
+        snapshot = from_base(plan, backbone, catalogue, self.base, cache, self._bases.get(key))
         if snapshot.spaces():
             self._bases = {key: snapshot.spaces()}
         return snapshot
 
-    def _measure(self, plan: Plan, snapshot: Snapshot, test: TestSet, number: int) -> dict[str, Any]:
+    def _measure(self, plan: Plan, snapshot: Snapshot, test: TestSet, number: int, cache: Cache) -> dict[str, Any]:
         catalogue, rows = snapshot.catalogue, test.rows(snapshot.catalogue)
         seen = (rows >= 0).nonzero()[:, 0].tolist()
-        features = features_of(plan, snapshot, [test.items[index] for index in seen], self.cache)
+        features = features_of(plan, snapshot, [test.items[index] for index in seen], cache)
         logits, labels = torch.cat([snapshot.readout(part) for part in features.split(1024)]), rows[seen]
         task_of = torch.tensor([entry.session for entry in catalogue.entries])
         right = logits.argmax(1) == labels

@@ -55,6 +55,7 @@ class Method(Record):
     tuning: dict[str, Any] = Field(default_factory=dict)
     gkeal: Gkeal = Gkeal()
     reference: bool = False
+    adapt: bool | None = None  # to the base set first, as `init` does; see `Recipe.adapts`
     ways: Count | None = None
     shots: Count | None = None
     versus: str | None = None  # the method to report a paired gain over
@@ -76,6 +77,13 @@ class Recipe(Record):
     paper: dict[str, Any] = Field(default_factory=dict)  # tuning settings shared by the methods with `paper = true`
     methods: dict[Word, Method] = Field(min_length=1)
 
+    def adapts(self, method: Method) -> bool:
+        """Unless it says, only the editor's own default does, and only on a pretrained model that is not trained."""
+        if method.adapt is not None:
+            return method.adapt
+        default = method.head == "whitened" and method.tune is None and not method.paper and not method.tuning
+        return default and self.model.pretrained and self.base is None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         keeps = self.protocol.base_classes == 0
@@ -87,6 +95,8 @@ class Recipe(Record):
                 raise ValueError(f"methods.{name}: the appended head goes with base_classes = 0, and only with it")
             if keeps and method.tune not in (None, "none") and not method.reference:
                 raise ValueError(f"methods.{name}: tuning needs reference = true")
+            if keeps and method.adapt:
+                raise ValueError(f"methods.{name}: adapt needs base classes")
             if method.versus and method.versus not in self.methods:
                 raise ValueError(f"methods.{name}.versus names no method")
         return self

@@ -53,9 +53,9 @@ def markdown_table(recipe: Recipe, summary: dict[str, Any]) -> str:
 
 
 def _averaged(values: list[Any]) -> Any:
-    """The mean of records that have one shape. Counts and session numbers are the same in all."""
+    """The mean of records that have one shape. Counts, session numbers and words are the same in all."""
     values = [value for value in values if value is not None]
-    if not values or isinstance(values[0], int):
+    if not values or isinstance(values[0], int | str):
         return values[0] if values else None
     if isinstance(values[0], dict):
         return {key: _averaged([value[key] for value in values]) for key in values[0]}

@@ -79,6 +79,7 @@ class _Run:
             self.base_key,
             method.model_dump(exclude={"versus", "published"}),
             method.settings(recipe.paper).model_dump(),
+            recipe.adapts(method),
             [_contents(checked(Items(shots)).items) for shots in self.schedule.sessions(method, draw)],
             self.test_key,
         )

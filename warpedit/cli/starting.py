@@ -44,7 +44,10 @@ def init(
         Tune | None,
         typer.Option(help="How sessions tune the last blocks.", show_default="warp with --base, else none"),
     ] = None,
-    base_epochs: Annotated[int, typer.Option(min=0, help="Epochs of tuning on --base first.")] = 0,
+    base_epochs: Annotated[
+        int | None,
+        typer.Option(min=0, help="Epochs of tuning on --base first.", show_default="chosen on held-out base photos"),
+    ] = None,
     image_size: ImageSize = None,
     seed: Annotated[int, typer.Option(help="Seeds the augmentation.")] = 0,
     split: Split = None,
@@ -60,6 +63,9 @@ def init(
     interpolation: Interpolation = None,
     text_column: TextColumn = None,
     device: Device = None,
+    time_budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="For choosing how to adapt the model to --base.")
+    ] = None,
 ) -> None:
     """Create a workspace from a pretrained model."""
     check_vacant(work)
@@ -83,6 +89,7 @@ def init(
         labels=labels,
         preprocessing=_given(mean=mean, std=std, crop=crop, interpolation=interpolation),
         device=device,
+        time_budget=time_budget,
     )
     editor.save(work)
     show_session(editor.log()[-1], json)

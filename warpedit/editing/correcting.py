@@ -127,8 +127,8 @@ def _corrected(
         raise WarpeditError("That would take away the only class. Add another first, or start with `init --empty`.")
     after = version.then(revise(version.plan, before, catalogue, examples), action, summary)
     warn_if_stale(after.snapshot)
-    index = version.index
-    traced = bool(index.changes or index.tuned or index.masks or version.origin.setup.base_epochs)
+    index, setup = version.index, version.origin.setup
+    traced = bool(index.changes or index.tuned or index.masks or setup.base_epochs or setup.adaptation)
     removed = [entry.name for entry in before.catalogue.entries if entry.id not in catalogue.row_of]
     number, note = after.session.number, _TRACE if traced else None
     return after, Correction(

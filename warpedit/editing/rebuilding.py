@@ -20,7 +20,7 @@ from warpedit.sessions.change import Change
 from warpedit.sessions.learning import learn, revise
 from warpedit.sessions.plan import Plan
 from warpedit.sessions.samples import ItemSamples
-from warpedit.sessions.starting import from_base, from_own_classes, own_labels, train_on_base
+from warpedit.sessions.starting import from_base, from_own_classes, own_labels
 from warpedit.store.origin import Origin
 
 logger = logging.getLogger(__name__)
@@ -81,26 +81,26 @@ def rebuild(
     """Without `backbone`, from the weights that the workspace started with. Sessions are taught in their order."""
     setup, final = version.origin.setup, version.snapshot.catalogue
     if backbone is None:
-        backbone, plan, epochs = version.origin.backbone, version.plan, 0
-        provenance = setup.model_dump(include={"model", "licence", "base_epochs"})
+        backbone, plan, method = version.origin.backbone, version.plan, Method(setup.head, setup.tune)
+        provenance = setup.model_dump(include={"model", "licence", "base_epochs", "adaptation"})
     else:
-        epochs = setup.base_epochs if epochs is None else epochs
-        plan = Method(setup.head, setup.tune, epochs=epochs).plan(backbone, version.plan.processes)
-        provenance = provenance | {"base_epochs": epochs}
+        method = Method(setup.head, setup.tune, epochs=setup.base_epochs if epochs is None else epochs)
+        plan = method.plan(backbone, version.plan.processes)
+        provenance = provenance | {"base_epochs": method.epochs}
     sessions: dict[int, Found] = defaultdict(list)
     for pair in sorted(found, key=lambda pair: (pair[0].session, final.row_of[pair[0].class_id], pair[0].digest)):
         sessions[pair[0].session].append(pair)
 
     first = Snapshot.empty(backbone)
     if setup.head == "appended":
-        resolve_method(False, bool(references), False, None, setup.tune, epochs)
+        resolve_method(False, bool(references), False, None, setup.tune, method.epochs)
         first = _own_classes(version, plan, backbone, references)
     elif references:
         raise WarpeditError("--reference is for a workspace that keeps its model's own classes, and this one does not.")
     elif sessions and (0 in sessions or plan.tune == "warp"):
         catalogue, samples = _lesson(first, final, sessions.pop(min(sessions)), setup.seed)
-        if epochs and len(catalogue) > 1:
-            train_on_base(plan, backbone, samples, epochs)
+        plan, backbone, choice = method.adapted(plan, samples)
+        provenance |= {"adaptation": choice} if choice else {}
         first = from_base(plan, backbone, catalogue, samples)
     snapshot, changes = first, list[Change]()
     for number, pairs in track(sessions.items(), "Teaching the sessions again"):

@@ -1,6 +1,7 @@
 """`init`: from options and data to session 0."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from warpedit.errors import WarpeditError
 from warpedit.heads.appended import MOST_REFERENCES
 from warpedit.locations import is_hub_id
 from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning
+from warpedit.sessions.adapting import Adapted, adapt
 from warpedit.sessions.plan import Plan, resolve_tune
 from warpedit.sessions.processes import Processes
 from warpedit.sessions.samples import ItemSamples
@@ -30,14 +32,34 @@ class Method:
     head: str
     tune: str
     layers: str | Sequence[str] = "auto"
-    epochs: int = 0
+    epochs: int | None = 0  # None finds out what adapting to the base set pays
     seed: int = 0
+    seconds: float | None = None  # for finding that out
 
     def __post_init__(self) -> None:
-        if not 0 <= self.epochs <= MOST_EPOCHS:
+        if not 0 <= (self.epochs or 0) <= MOST_EPOCHS:
             raise WarpeditError(f"--base-epochs is {self.epochs}. It must be from 0 to {MOST_EPOCHS:,}.")
         if not -(2**63) <= self.seed < 2**63:
             raise WarpeditError("--seed is too large. It must fit in 64 bits.")
+        if self.seconds is not None and not 0 <= self.seconds < math.inf:
+            raise WarpeditError(f"--time-budget is {self.seconds}. It is a number of seconds, from 0.")
+        if self.seconds and not self.adapts:
+            raise WarpeditError(
+                "--time-budget is for choosing how to adapt the model to --base. That is off with --base-epochs, "
+                "with chosen layers, and where the backbone is frozen."
+            )
+
+    @property
+    def adapts(self) -> bool:
+        return self.epochs is None and self.head != "appended" and self.tune != "none" and self.layers == "auto"
+
+    def adapted(self, plan: Plan, samples: ItemSamples) -> Adapted:
+        """The plan and the backbone for session 0. Given epochs change the samples' own backbone."""
+        if self.adapts and plan.layers:
+            return adapt(plan, samples, self.seconds)
+        if self.epochs and len(samples.labels.unique()) > 1:
+            train_on_base(plan, samples.backbone, samples, self.epochs)
+        return Adapted(plan, samples.backbone, None)
 
     def plan(self, backbone: Backbone, processes: Processes) -> Plan:
         tuning = REFERENCE_TUNING if self.head == "appended" else Tuning()
@@ -49,7 +71,7 @@ class Method:
 
 
 def resolve_method(
-    base: bool, reference: bool, empty: bool, head: str | None, tune: str | None, epochs: int
+    base: bool, reference: bool, empty: bool, head: str | None, tune: str | None, epochs: int | None
 ) -> tuple[str, str]:
     """The head and tuning that these options mean. Refuses combinations that cannot work."""
     if base and reference:
@@ -90,20 +112,22 @@ def begin(
     elif given:
         Catalogue().with_classes(given.names, 0)  # refuses bad names, or too many, before any work
     plan, given = method.plan(backbone, processes), given and usable(given)
+    choice = None
     if method.head == "appended":
         snapshot = from_own_classes(plan, backbone, reference_samples(given, backbone, method.seed) if given else None)
         summary = f"Started with {len(snapshot.catalogue)} classes of the model's own"
     elif given:
         catalogue = Catalogue().with_classes(given.names, session=0)
         samples = samples_of(given, catalogue, backbone, method.seed)
-        if method.epochs and len(catalogue) > 1:
-            train_on_base(plan, backbone, samples, method.epochs)
+        plan, backbone, choice = method.adapted(plan, samples)
         snapshot = from_base(plan, backbone, catalogue, samples)
         summary = f"Started with {len(catalogue)} classes from {len(given)} {given.noun}s"
     else:
         snapshot, summary = Snapshot.empty(backbone), "Started with no classes"
     summary += f", skipping {len(given.skipped)} file(s)" if given and given.skipped else ""
-    return Version.first(snapshot, plan, summary, seed=method.seed, base_epochs=method.epochs, **provenance)
+    summary += f"; {choice}" if choice else ""
+    provenance = provenance | {"base_epochs": method.epochs, "adaptation": choice}
+    return Version.first(snapshot, plan, summary, seed=method.seed, **provenance)
 
 
 def within_backbone(tuning: Tuning) -> Tuning:

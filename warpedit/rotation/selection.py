@@ -28,11 +28,13 @@ class Selection:
     skipped: dict[str, str]  # name → reason, under "auto" only
 
 
-def select_layers(model: nn.Module, patterns: str | Sequence[str], example: Batch, prefix: str = "") -> Selection:
+def select_layers(
+    model: nn.Module, patterns: str | Sequence[str], example: Batch, prefix: str = "", share: float = _AUTO_SHARE
+) -> Selection:
     """The layers that `patterns` name, checked on one forward pass of `example`.
 
     A named layer that this batch does not reach is kept, since a later batch may reach it. Patterns may
-    be written with or without `prefix`, the path of `model` in a wrapper.
+    be written with or without `prefix`, the path of `model` in a wrapper. "auto" takes `share` of the layers.
     """
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     auto = patterns == ["auto"]
@@ -57,7 +59,7 @@ def select_layers(model: nn.Module, patterns: str | Sequence[str], example: Batc
         return Selection(list(layers.values()), {})
     if not order:
         raise WarpeditError("No layer of this model can be rotated." + _reasons(refused))
-    return Selection([layers[name] for name in _last_blocks(list(order))], refused)
+    return Selection([layers[name] for name in _last_blocks(list(order), share)], refused)
 
 
 def refuse(reasons: dict[str, str]) -> None:
@@ -118,7 +120,7 @@ def refused_by_inspection(model: nn.Module, modules: dict[str, nn.Module]) -> di
     return refused
 
 
-def _last_blocks(order: list[str]) -> list[str]:
+def _last_blocks(order: list[str], share: float) -> list[str]:
     """The layers of the last blocks, given in the order of execution, without the head."""
     blocks = [list(names) for _, names in groupby(order, _block_of)]
     sizes = [len(block) for block in blocks]
@@ -126,7 +128,7 @@ def _last_blocks(order: list[str]) -> list[str]:
         blocks = blocks[: max(i for i, size in enumerate(sizes) if size > 1) + 1]
     elif len(blocks) > 1:
         blocks.pop()
-    wanted = max(1, int(_AUTO_SHARE * sum(map(len, blocks))))
+    wanted = max(1, int(share * sum(map(len, blocks))))
     chosen: list[str] = []
     while len(chosen) < wanted:
         chosen = blocks.pop() + chosen

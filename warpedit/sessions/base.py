@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.records import BaseTraining
-from warpedit.runtime import evaluating, has_native_bf16
+from warpedit.runtime import evaluating, has_native_bf16, too_small_for_bf16
 from warpedit.sessions.base_loss import BaseLoss
 from warpedit.sessions.prefix import trainable
 from warpedit.sessions.processes import Processes
@@ -91,7 +91,7 @@ def train_base(
                 turned = quarter[mine].repeat(views)
                 for turn in range(1, turns):
                     inputs[turned == turn] = inputs[turned == turn].rot90(turn, (2, 3))
-                with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not too_small_for_bf16(inputs)):
                     loss = len(mine) * parallel(inputs, (labels[mine].repeat(views) + classes * turned).to(device))
                 if accelerator:
                     accelerator.backward(loss * processes.count / len(batch))  # it averages processes' gradients

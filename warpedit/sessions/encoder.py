@@ -16,6 +16,7 @@ from warpedit.sessions.processes import Processes
 from warpedit.sessions.ragged import TokenSpool, is_ragged
 from warpedit.sessions.samples import Pair, Samples
 from warpedit.sessions.spool import Spool
+from warpedit.sessions.turning import turned
 
 _VALUES_PER_BATCH = 32 * 3 * 224 * 224
 _SENTENCES_PER_BATCH = 32
@@ -70,9 +71,10 @@ class Encoder:
         bf16: bool,
         memo: Memo | None,
         known: dict[str, Tensor] | None,
+        turned: bool = False,
     ) -> None:
         self.prefix, self.processes, self.batch_size, self.bf16 = prefix, processes, batch_size, bf16
-        self.model, self._memo, self._known = prefix.model, memo, known
+        self.model, self._memo, self._known, self._turned = prefix.model, memo, known, turned
 
     def records(self, samples: Samples, pairs: Sequence[Pair], keep: bool = True) -> list[Tensor]:
         """The prefix's outputs for these pairs, computing only those that the memo lacks."""
@@ -118,8 +120,11 @@ class Encoder:
         return torch.stack([known[digest][:views] for digest in samples.digests])
 
     def _record(self, samples: Samples, pairs: Sequence[Pair]) -> list[Tensor]:
+        inputs = samples.batch(pairs)
+        if self._turned and samples.augmented:
+            inputs = turned(inputs, [view for _, view in pairs])
         with self._precision():
-            return self.prefix.record(samples.batch(pairs).to(self.processes.device))
+            return self.prefix.record(inputs.to(self.processes.device))
 
     @contextmanager
     def _precision(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from warpedit.rotation.basis import check_basis_memory
 from warpedit.rotation.batches import Batch
 from warpedit.rotation.selection import select_layers
 from warpedit.rotation.views import Layer
-from warpedit.runtime import has_native_bf16
+from warpedit.runtime import has_native_bf16, too_small_for_bf16
 from warpedit.sessions.encoder import Cache, Encoder, batch_size_for
 from warpedit.sessions.prefix import WHOLE, Prefix, Split, find_split
 from warpedit.sessions.processes import Processes
@@ -64,6 +64,8 @@ class Plan:
         if layers is None:
             if tuning.views is None and head.name != "appended" and _is_image_transformer(model):
                 tuning = tuning.model_copy(update={"views": _TRANSFORMER_VIEWS})
+            if tuning.precision == "auto" and too_small_for_bf16(example):
+                tuning = tuning.model_copy(update={"precision": "float32"})
             layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
 
         def split() -> Split:
@@ -98,7 +100,7 @@ class Plan:
         """Leaves `model` alone. `exact` is float32, whatever the tuning uses. Without `cache`, nothing is kept."""
         bf16 = self.bf16 and not exact
         if cache is None:
-            return Encoder(Prefix(model, WHOLE), self.processes, self.batch_size, bf16, None, None)
+            return Encoder(Prefix(model, WHOLE), self.processes, self.batch_size, bf16, None, None, self.tuning.turned)
         return self._encoder(twin(model) if self.layers else model, cache, bf16, cache.features(model, bf16))
 
     def tuner(self, model: nn.Module, cache: Cache) -> Encoder:
@@ -109,7 +111,7 @@ class Plan:
         split = self.split()
         memo = None if split == WHOLE else cache.memo(split, bf16)
         prefix = (RaggedPrefix if is_ragged(split) else Prefix)(model, split)
-        return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known)
+        return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known, self.tuning.turned)
 
 
 def resolve_tune(head: str, tune: str | None) -> str:

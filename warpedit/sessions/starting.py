@@ -23,6 +23,7 @@ from warpedit.sessions.learning import block_of, revise
 from warpedit.sessions.plan import Plan
 from warpedit.sessions.protection import find_bases, grow_masks, with_mask
 from warpedit.sessions.samples import ItemSamples, Samples
+from warpedit.sessions.turning import turned
 
 logger = logging.getLogger(__name__)
 
@@ -87,15 +88,21 @@ def from_own_classes(
 
 def train_on_base(plan: Plan, backbone: Backbone, samples: ItemSamples, epochs: int) -> None:
     """Train the last blocks of a backbone that no snapshot has yet, before anything is protected."""
-    unprotected = Plan.make(backbone, backbone.probe(1), plan.head, "full", plan.tuning, plan.processes)
-    few = samples.subset(spread_over_classes(samples.labels, 8 * (int(samples.labels.max()) + 1)))
-    features = unprotected.reader(backbone).features(few, 1, "Reading base examples")
-    sums, counts = class_sums(features, few.labels, int(few.labels.max()) + 1)
-    weights, means = list(unprotected.weights_in(backbone).values()), (sums / counts[:, None]).float()
-    settings, draw = light_training(epochs), samples.fresh_views()
-    train_base(
-        backbone, draw, samples.labels, settings, plan.processes, weights=weights, means=means, seed=samples.seed
-    )
+    if not plan.layers:
+        plan = Plan.make(backbone, backbone.probe(1), plan.head, "full", plan.tuning, plan.processes)
+    classes, labels = samples.labels.unique(return_inverse=True)
+    few = spread_over_classes(labels, 8 * len(classes))
+    features = plan.reader(backbone).features(samples.subset(few), 1, "Reading base examples")
+    sums, counts = class_sums(features, labels[few], len(classes))
+    weights, means = list(plan.weights_in(backbone).values()), (sums / counts[:, None]).float()
+    upright = samples.fresh_views()
+
+    def draw(indices: Tensor, epoch: int) -> Tensor:
+        inputs = upright(indices, epoch)
+        return turned(inputs, (indices // 4 + epoch).tolist()) if plan.tuning.turned else inputs
+
+    settings = light_training(epochs)
+    train_base(backbone, draw, labels, settings, plan.processes, weights=weights, means=means, seed=samples.seed)
 
 
 def _protected(plan: Plan, snapshot: Snapshot, samples: Samples, cache: Cache, bases: Spaces | None) -> Snapshot:

@@ -43,7 +43,8 @@ class Setup(Record):
     tune: TuneMode
     tuning: Tuning
     seed: int
-    base_epochs: int = 0
+    base_epochs: int | None = 0  # None leaves it to trials on the base set
+    adaptation: str | None = None  # what they chose, in words
     layers: list[TunedLayer]
     versions: dict[str, str]
     description: Stored

@@ -1,0 +1,30 @@
+"""Photos that have no up, such as those from the air or under a microscope, are seen in all four turns."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from warpedit.sessions.trial import Trial, small_head
+
+_MOST_TOLD = 0.65  # how often a turned photo may be told from an upright one, where guessing gives a half
+_LEAST_KEPT = 0.85  # of the upright photos' accuracy, by turned ones
+
+
+def turned(inputs: Tensor, quarters: Sequence[int]) -> Tensor:
+    """Each square picture of a batch, turned by its number of quarters."""
+    return torch.stack([one.rot90(count, (1, 2)) for one, count in zip(inputs, quarters, strict=True)])
+
+
+def has_no_up(trial: Trial, among: Tensor, upright: Tensor, sideways: Tensor) -> bool:
+    """From the features of the judged photos `among`, as they are and turned by a quarter.
+
+    Turned photos must look like the others, and must keep their class, which arrows, say, do not.
+    """
+    pairs, sides = torch.stack([upright[among], sideways[among]], dim=1), torch.arange(2)
+    told = []
+    for fit, test in ((pairs[::2], pairs[1::2]), (pairs[1::2], pairs[::2])):
+        head = small_head(fit.flatten(0, 1), sides.repeat(len(fit)))
+        told.append(head.logits(test.flatten(0, 2)).argmax(1) == sides.repeat(len(test)))
+    plain, asked = (trial.hits(upright, among, one).nanmean() for one in (upright, sideways))
+    return bool(torch.cat(told).float().mean() < _MOST_TOLD and asked >= _LEAST_KEPT * plain)
