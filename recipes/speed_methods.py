@@ -84,7 +84,7 @@ class Bench:
         photo_folders.write(self.corpus, "train", new, "5", self.scratch / "new")
         photo_folders.write(self.corpus, "test", range(new.stop), "4", self.scratch / "test")
         photos = {n: [p.open() for p in self.corpus.train if p.label == n][:7] for n in self.corpus.names[: base.stop]}
-        editor = Editor.create(self.options["model"], base=photos, image_size=self.options["image_size"])
+        editor = Editor.create(self.options["model"], base=photos, base_epochs=0, image_size=self.options["image_size"])
         editor.save(self.scratch / "work")
         return {"threads": torch.get_num_threads(), "device": str(editor._version.plan.processes.device)}
 

@@ -70,6 +70,13 @@ def test_photos_are_turned_only_if_that_neither_shows_nor_changes_their_class(tu
     assert has_no_up(trial, trial.labels >= 0, upright[:, None], sideways[:, None]) == expected
 
 
+def test_a_direction_that_each_class_has_for_itself_is_no_up():
+    trial, (means, noise), (_, other) = Trial.of(LABELS), clusters(0.2), clusters(0.2, seed=1)
+    sites = torch.eye(8)[trial.labels]
+    upright, sideways = (torch.cat([means[trial.labels] + n, s * sites], 1) for n, s in ((noise, 1), (other, -1)))
+    assert has_no_up(trial, trial.labels >= 0, upright[:, None], sideways[:, None])
+
+
 def started(**options):
     return Editor.create(tiny_timm(), base=photos(NAMES, 20), image_size=32, **options)
 

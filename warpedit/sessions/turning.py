@@ -19,11 +19,12 @@ def turned(inputs: Tensor, quarters: Sequence[int]) -> Tensor:
 def has_no_up(trial: Trial, among: Tensor, upright: Tensor, sideways: Tensor) -> bool:
     """From the features of the judged photos `among`, as they are and turned by a quarter.
 
-    Turned photos must look like the others, and must keep their class, which arrows, say, do not.
+    Turned photos must look like the others, and must keep their class, which arrows, say, do not. They are told
+    apart on other classes than those learnt from, since photos of one place share a direction without having an up.
     """
     pairs, sides = torch.stack([upright[among], sideways[among]], dim=1), torch.arange(2)
-    told = []
-    for fit, test in ((pairs[::2], pairs[1::2]), (pairs[1::2], pairs[::2])):
+    odd, told = trial.labels[among] % 2 == 1, []
+    for fit, test in ((pairs[odd], pairs[~odd]), (pairs[~odd], pairs[odd])):
         head = small_head(fit.flatten(0, 1), sides.repeat(len(fit)))
         told.append(head.logits(test.flatten(0, 2)).argmax(1) == sides.repeat(len(test)))
     plain, asked = (trial.hits(upright, among, one).nanmean() for one in (upright, sideways))
