@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from tests.builders import contents, new_editor, photos, scores, tiny_timm
 from warpedit import Editor
+from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
 from warpedit.sessions.change import Change
@@ -95,3 +96,15 @@ def test_the_frozen_share_is_also_given_against_what_can_be_frozen():
     expected = float(torch.cat([space.mask.flatten() for space in spaces]).double().mean())
     assert report["frozen_of_freezable"] == editor.log()[-1]["frozen_of_freezable"] == pytest.approx(expected)
     assert report["frozen_share"] < expected
+
+
+def test_sessions_go_on_learning_and_protecting_when_all_that_can_be_frozen_is(monkeypatch):
+    monkeypatch.setattr("warpedit.editing.start.Tuning", lambda: Tuning(rank=8, fraction=1.0))
+    editor = new_editor()
+    before = editor._version.snapshot
+    for name in ("mug", "nut"):
+        assert editor.add(photos([name]))["frozen_of_freezable"] == 1
+    plan, after = editor._version.plan, editor._version.snapshot
+    for old, new in zip(plan.layers_in(before.backbone), plan.layers_in(after.backbone), strict=True):
+        moved = old.view.matrix(new.weight - old.weight)
+        assert before.spaces()[old.name].coordinates(moved).norm() < 0.01 * moved.norm()
