@@ -83,7 +83,8 @@ def measure(data: Path, model: str, scratch: Path) -> dict[str, Any]:
 
     models = {name: app_model(file) for name, file in files.items()}
     found = {name: compared(one, names, test, expected) for name, one in models.items()}
-    found["stock"] = {"accuracy": np.mean(right), "unknown": np.mean([one["label"] is None for one in expected])}
+    unknown = statistics.fmean(one["label"] is None for one in expected)
+    found["stock"] = {"accuracy": statistics.fmean(right), "unknown": unknown}
     files["stock"], models["stock"] = scratch / "stock" / "model.safetensors", stock_model(scratch / "stock")
     times = milliseconds(models, test)
     for name, row in found.items():

@@ -118,4 +118,6 @@ if __name__ == "__main__":
     if options.task == "choose":
         choose_constants(features, {domain: Split(options.data, domain, "train") for domain in DOMAINS})
     else:
-        measure(features, *(Split(options.data, "grocery", one) for one in ("train", "test")), options.every)
+        measure(
+            features, Split(options.data, "grocery", "train"), Split(options.data, "grocery", "test"), options.every
+        )

@@ -102,7 +102,7 @@ def sizes(photos: Photos, folder: Path) -> dict[str, float]:
     return added
 
 
-def build(history: History, photos: Photos, folder: Path) -> dict[str, Any]:
+def build(history: History, photos: Photos, folder: Path) -> dict[int, Any]:
     """Leaves the workspace as `early` and as `late`. Disk and memory are read at each fifth of the way."""
     scratch, marks = folder / "temporary", {}
     scratch.mkdir()
@@ -202,7 +202,7 @@ def measure(part: str, options: argparse.Namespace) -> dict[str, Any]:
     history = HISTORIES[part]
     if options.sessions:
         history = replace(history, sessions=options.sessions)
-    found = {}
+    found: dict[str, Any] = {}
     if options.only != "time":
         for name in ("early", "late", "temporary"):
             shutil.rmtree(folder / name, ignore_errors=True)

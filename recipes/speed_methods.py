@@ -95,7 +95,7 @@ class Bench:
         self.catalogue = self.start.catalogue.with_classes(self.corpus.names[BASE_CLASSES:][:WAYS], 1)
         self.prototypes = PrototypeHead(self.head.state()["sums"], torch.tensor(1.0), torch.tensor(1.0))
         stages = ["model.layer3", "model.layer4"]
-        self.two_stages = stages if hasattr(self.model.model, "layer4") else "auto"
+        self.two_stages: Any = stages if hasattr(self.model.model, "layer4") else "auto"
         known = set(self.corpus.names[:BASE_CLASSES])
         self.base = self._samples(Items([photo for photo in self.corpus.train if photo.label in known]))
         self.shots, self.test = (self._samples(read_items(self.scratch / name)) for name in ("new", "test"))

@@ -117,7 +117,8 @@ class _Search:
         """Trials take half of what is left. The one that wins, if any, goes on with all the photos."""
         if self.trial.hits(self.features).nanmean() > _NEARLY_RIGHT:
             return None
-        found, spare, some = [], self.left / 2, self.samples.subset(self.trial.trainable)
+        found: list[tuple[Gain, float, Backbone]] = []
+        spare, some = self.left / 2, self.samples.subset(self.trial.trainable)
         for depth in _DEPTHS:
             steps = min(_MOST_EPOCHS * len(some.labels), int((spare - len(self.features)) / _step_cost(depth)))
             if steps < (_MOST_EPOCHS * len(some.labels) if found else _LEAST_STEPS):
