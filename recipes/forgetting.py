@@ -21,11 +21,36 @@ from forgetting_photos import Photos
 from forgetting_text import LANGUAGE_MODELS, Language
 
 STUDIES: dict[str, Any] = {**dict.fromkeys(LANGUAGE_MODELS, Language), "resnet18": Photos}
+# The rates were set from runs on the "valid" split.
 SWEEPS = {
-    "distilgpt2": ["warp @ 6e-4 1.2e-3 2e-3", "lora @ 3e-3 6e-3 1e-2", "full @ 3e-4 6e-4 1e-3"],
-    "smollm2": ["warp @ 1e-3 2e-3 4e-3", "lora @ 3e-3 6e-3 1e-2", "full @ 5e-4 1e-3 2e-3"],
-    "resnet18": ["warp @ 3e-4 1e-3 3e-3", "lora @ 1e-3 3e-3 1e-2", "full @ 1e-4 3e-4 1e-3"],
+    "distilgpt2": [
+        "warp @ 6e-4 1.2e-3 1.6e-3",
+        "lora @ 3e-3 1e-2 1.4e-2",
+        "full @ 3e-4 7e-4",
+        "distillation @ 4e-4 8e-4",
+        "factors soft=0.7 @ 1e-2 2e-2",
+    ],
+    "smollm2": [
+        "warp @ 4e-4 8e-4",
+        "lora @ 3e-3 6e-3 1e-2",
+        "full @ 1.5e-4 3.5e-4",
+        "distillation @ 2.5e-4 5e-4",
+        "factors soft=0.7 @ 6e-3 1e-2",
+    ],
+    "resnet18": ["warp @ 1e-3 3e-3", "lora @ 1e-2 2e-2", "full @ 3e-4 1e-3 2e-3", "distillation @ 5e-4 1.5e-3"],
 }
+# These run on seed 0 alone. In PEFT, OSF takes only Linear layers, and CorDA no convolution.
+FURTHER = {
+    "distilgpt2": ["lora weight_decay=10 @ 6e-3 1.4e-2", "random @ 3e-4 7e-4", "corda @ 3e-4 1e-3"],
+    "smollm2": ["lora weight_decay=10 @ 4e-3 8e-3", "random @ 2e-4 4e-4", "osf @ 5e-5 1.5e-4", "corda @ 1e-4 3e-4"],
+    "resnet18": [
+        "lora weight_decay=10 @ 1e-2 2e-2",
+        "random @ 1e-3 2e-3",
+        "factors soft=0.7 @ 1e-2 3e-2",
+        "warp data='synthetic' @ 1e-3 3e-3",
+    ],
+}
+FIVE_TASKS = ["warp @ 1e-3", "lora @ 5e-3", "full @ 3e-4", "distillation @ 3e-4"]
 
 
 def tune(study: Any, method: str, rate: float, tasks: int) -> dict[str, float]:
@@ -79,7 +104,8 @@ def main(arguments: list[str] | None = None) -> None:
     cache.mkdir(parents=True, exist_ok=True)
     for seed in options.seeds:
         study = STUDIES[options.model](options.model, seed, options.split, options.data, cache)
-        sweep(study, options.sweep or SWEEPS[options.model], options.tasks, options.out / "runs.jsonl")
+        usual = FIVE_TASKS if options.tasks > 1 else SWEEPS[options.model] + FURTHER[options.model] * (seed == 0)
+        sweep(study, options.sweep or usual, options.tasks, options.out / "runs.jsonl")
 
 
 if __name__ == "__main__":
