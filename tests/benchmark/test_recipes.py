@@ -279,4 +279,4 @@ def test_two_processes_give_one_processs_statistics_and_metrics(cli, data, tmp_p
             assert (part(ours)[key] - value).double().norm() <= tolerance * value.double().norm(), key
     for name, space in theirs.snapshot.spaces().items():
         basis = ours.snapshot.spaces()[name].U
-        torch.testing.assert_close(basis @ basis.mT, space.U @ space.U.mT, atol=1e-3, rtol=0)
+        assert (basis @ basis.mT - space.U @ space.U.mT).norm() < 1e-3 * space.U.norm()

@@ -38,8 +38,8 @@ def test_a_week_in_a_catalogue(cli, tmp_path, folders, model_folder):
 
     assert "rejects 25.0%" in cli("calibrate", work, held_out, "--reject-rate", 0.25).out
     assert cli("predict", work, held_out).out.count("(unknown)") == 4
-    assert "stale" in cli("remove", work, "bread").err
-    assert "stale" in cli("log", work).out
+    assert "stale" not in cli("remove", work, "bread").err
+    assert not cli("log", work, "--json").json[-1]["calibration"]["stale"]
     assert cli("rename", work, "#3", "cup", "--json").json["session"] == 4
     assert cli("rollback", work, 1).code == cli("export", work, tmp_path / "out").code == 0
     assert [one["name"] for one in cli("classes", work, "--json").json] == [*BASE, "mug"]
