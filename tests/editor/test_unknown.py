@@ -167,3 +167,11 @@ def test_pooled_examples_are_stood_for_by_their_class_means(monkeypatch, caplog)
     editor.add(photos(["mug", "nut"]))
     editor.calibrate()
     assert "Pooled examples cannot be left out" in caplog.text
+
+
+def test_a_photo_is_known_once_it_is_taught_however_strict_the_threshold():
+    editor, odd = new_editor(tune="none"), [photo("oil"), photo("nut")]
+    editor.calibrate(reject_rate=0.5)
+    assert [one["label"] for one in editor.predict(odd)] == [None, None]
+    editor.add({"oil": odd[:1], "apple": odd[1:]})
+    assert None not in [one["label"] for one in editor.predict(odd)]

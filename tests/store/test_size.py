@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.builders import contents, new_editor, photos, scores, tiny_timm
+from tests.builders import PROBES, contents, new_editor, photos, scores, tiny_timm
 from warpedit import Editor
+from warpedit.classifier.rounding import rounded
 from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
@@ -108,3 +109,24 @@ def test_sessions_go_on_learning_and_protecting_when_all_that_can_be_frozen_is(m
     for old, new in zip(plan.layers_in(before.backbone), plan.layers_in(after.backbone), strict=True):
         moved = old.view.matrix(new.weight - old.weight)
         assert before.spaces()[old.name].coordinates(moved).norm() < 0.01 * moved.norm()
+
+
+def test_a_frozen_session_of_25_photos_on_a_wide_model_adds_under_2_mb_and_loads_unchanged(tmp_path):
+    shape = {"channels": [4, 4, 8, 2048], "stem_width": 4}
+    model, names = tiny_timm(num_classes=0, **shape), [f"product {index}" for index in range(81)]
+    editor = Editor.create(model, model_args=shape, image_size=32, base=photos(names[:76], 1), tune="none")
+    editor.save(tmp_path)
+    before = size(tmp_path)
+    editor.add(photos(names[76:]))
+    editor.save(tmp_path)
+    assert size(tmp_path) - before < 2e6
+    loaded = Editor.load(tmp_path)
+    assert loaded.predict(PROBES) == editor.predict(PROBES)
+    for one in (editor, loaded):
+        one.remove(names[0])
+    assert scores(loaded) == pytest.approx(scores(editor), abs=1e-6)
+
+
+def test_vectors_out_of_the_range_of_float16_are_not_rounded():
+    vectors = torch.randn(3, 2048) * torch.tensor([[1e-7], [1], [1e6]])
+    assert (rounded(vectors) == vectors).all(1).tolist() == [True, False, True]

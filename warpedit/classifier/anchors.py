@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.detector import Detector, rooted
 from warpedit.classifier.examples import GONE, Block, Examples
+from warpedit.classifier.rounding import rounded
 
 _MOST_ANCHORS = 512  # from the shots, and as many from a large base set; every class's mean is one too
 _MOST_DEVIATIONS = 256
@@ -82,7 +84,9 @@ class Anchors:
         summaries = torch.cat([means, self.landmarks])
         centre = self.constants.pull * summaries.sum(0) / max(1, len(summaries))
         groups = [self._in_turn(self.bulk == bulk)[:_MOST_ANCHORS] for bulk in (False, True)]
-        anchors = torch.cat([summaries, self.points[torch.cat(groups).sort().values]])
+        # A shot may be far from the mean of its views, and must be known once it is taught.
+        plain = [rooted(self.views[index][:1]) for index in groups[0].sort().values.tolist() if self._several[index]]
+        anchors = rounded(torch.cat([summaries, self.points[torch.cat(groups).sort().values], *plain]))
         axes = self._axes(means, places, counts)
 
         def lengths(points: Tensor) -> Tensor:
@@ -108,6 +112,11 @@ class Anchors:
             supports.append(rest.detector().by_anchors(asked)[0])
         return torch.cat(supports)
 
+    @cached_property
+    def _several(self) -> Tensor:
+        """Which inputs have more than one view."""
+        return torch.tensor([len(views) > 1 for views in self.views]).bool()
+
     def _folds(self, among: Tensor, wanted: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Inputs to ask about, and those to leave out for it. No class is left empty."""
         order = self._in_turn(among & (self.rows.bincount()[self.rows] > 1))
@@ -124,8 +133,7 @@ class Anchors:
 
     def _axes(self, means: Tensor, places: Tensor, counts: Tensor) -> Tensor:
         """A, such that I − AᵀA inverts I + within × covariance along the covariance's main axes."""
-        several = torch.tensor([len(views) > 1 for views in self.views]).bool()
-        order = self._in_turn(several | (counts[places] > 1))[:_MOST_DEVIATIONS].tolist()
+        order = self._in_turn(self._several | (counts[places] > 1))[:_MOST_DEVIATIONS].tolist()
         if not order:
             return self.points[:0]
         rounds = min(_MOST_DEVIATIONS // len(order), max(len(self.views[index]) for index in order))

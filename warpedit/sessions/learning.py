@@ -10,6 +10,7 @@ from torch import Tensor
 from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import Block, Examples
+from warpedit.classifier.rounding import rounded
 from warpedit.classifier.snapshot import Snapshot
 from warpedit.classifier.unknown import judged
 from warpedit.heads import Head
@@ -56,7 +57,8 @@ def learn(
     backbone = twin(before.backbone, change.added_to(layers, plan.weights_in(before.backbone)))
     reader = plan.reader(backbone, cache)
     if plan.tuning.refresh:
-        examples = earlier.with_block(replace(block, features=reader.features(samples, views, "Refreshing")))
+        fresh = reader.features(samples, views, "Refreshing")
+        examples = earlier.with_block(block_of(samples, fresh, catalogue, session))
         head = plan.head.extended(before.head(), catalogue, examples)
     if spaces:
         spaces = grow_masks(plan, reader, spaces, samples, head, range(len(samples.labels)), 1)
@@ -82,7 +84,7 @@ def with_head(
 
 def block_of(samples: Samples, features: Tensor, catalogue: Catalogue, session: int, founding: bool = False) -> Block:
     class_ids = [catalogue.entries[row].id for row in samples.labels.tolist()]
-    return Block(features, class_ids, samples.digests, samples.sources(), session, founding)
+    return Block(rounded(features), class_ids, samples.digests, samples.sources(), session, founding)
 
 
 def _with_names(plan: Plan, before: Snapshot, catalogue: Catalogue, examples: Examples) -> Examples:

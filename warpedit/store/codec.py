@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpedit.classifier.examples import Block
+from warpedit.classifier.rounding import narrowed
 from warpedit.classifier.snapshot import Spaces
 from warpedit.errors import WarpeditError
 from warpedit.rotation.subspace import Subspace
@@ -39,7 +40,7 @@ def read_tensors(workspace: Workspace, name: str) -> dict[str, Tensor]:
 def block_tensors(block: Block) -> dict[str, Tensor]:
     digests = np.frombuffer(bytearray.fromhex("".join(block.digests)), np.uint8).reshape(len(block.digests), -1)
     return {
-        "features": block.features,
+        "features": narrowed(block.features),
         "class_ids": torch.tensor(block.class_ids),
         "digests": torch.from_numpy(digests),
         "session": torch.tensor(block.session),

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from warpedit.classifier.rounding import narrowed, widened
 from warpedit.classifier.snapshot import Snapshot
 from warpedit.store.codec import Tensors, put_tensors, read_tensors
 from warpedit.store.index import Rows
@@ -47,7 +48,7 @@ def put_rows(workspace: Workspace, tensors: Tensors, earlier: Tensors, places: M
                 runs[-1] = name, runs[-1][1], row + 1
             else:
                 runs.append((name, row, row + 1))
-        fresh[key], found[key] = tensor[new], runs
+        fresh[key], found[key] = narrowed(tensor[new]), runs
     file = put_tensors(workspace, "classifier", fresh)
     return {key: [(name or file, start, stop) for name, start, stop in runs] for key, runs in found.items()}
 
@@ -56,7 +57,7 @@ def read_rows(workspace: Workspace, places: Mapping[str, Rows]) -> dict[str, Ten
     """A run from 0 to 0 is the whole tensor."""
     read, tensors = cache(partial(read_tensors, workspace)), {}
     for key, runs in places.items():
-        parts = [read(name)[key][start:stop] if stop else read(name)[key] for name, start, stop in runs]
+        parts = [widened(read(name)[key][start:stop] if stop else read(name)[key]) for name, start, stop in runs]
         tensors[key] = parts[0] if len(parts) == 1 else torch.cat(parts)
     return tensors
 
