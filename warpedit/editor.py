@@ -81,7 +81,7 @@ class Editor:
             reference: Without `base`, unlabelled inputs of what the model must go on recognising.
             empty: Start with no classes at all.
             head: With `base` or `empty`: "whitened" (the default), "logistic" (that for text), "prototype" or "gkeal".
-            tune: "warp", "none" or "full". The default is "warp" with `base` and a linear head, else "none".
+            tune: "warp", "none" or "full". The default is "warp" with a `base` of photos and a linear head, else "none".
             base_epochs: Epochs of training the last blocks on `base` first. By default, trials on held-out base
                 photos choose whether and how to adapt the model. 0 leaves it as it is.
             time_budget: About how many seconds those trials and their training may take.
@@ -94,7 +94,7 @@ class Editor:
             model_args: The extra arguments that a live timm model was created with.
             device: Where the model runs. The default is CUDA if there is one, or else the CPU.
         """
-        usual = head is None and (base is not None or empty)
+        usual, unasked = head is None and (base is not None or empty), tune is None and layers == "auto"
         head, tune = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
         method, processes = start.Method(head, tune, layers, base_epochs, seed, time_budget), Processes(device=device)
         if labels is not None and head != "appended":
@@ -103,6 +103,8 @@ class Editor:
         how = {"image_size": image_size, "processor": processor, "model_args": model_args}
         backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
         method = replace(method, head=USUAL_HEADS[backbone.kind]) if usual else method
+        if unasked and backbone.kind == "text" and not (base_epochs or time_budget):
+            method = replace(method, tune="none")  # sessions cost old intents more than the new ones gain
         data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
         given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
         return cls(start.begin(backbone, method, given, processes, provenance))

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from tests.heads.test_heads import MEANS, WIDTH, of, sample
 from warpedit.heads import LogisticHead, WhitenedHead, logistic
+from warpedit.heads.named import NamesAsExamples
 
 
 def two_ways_of_saying_it(count):
@@ -68,3 +69,12 @@ def test_past_its_limit_it_is_the_whitened_head(monkeypatch, most, corrected):
     plain = WhitenedHead(**{key: value for key, value in head.state().items() if key not in ("points", "owners")})
     assert torch.equal(head.logits(MEANS), plain.logits(MEANS)) != corrected
     assert torch.equal(head.left_out(features, labels), plain.left_out(features, labels)) != corrected
+
+
+def test_a_name_is_one_more_example_only_where_the_examples_bear_it_out():
+    head = LogisticHead.fit(*sample(range(6), 4, views=1))
+    names, probes = MEANS[[0, 1, 2, 3, 5, 4]], sample(range(6), 3, views=1)[0][:, 0]  # the last two are swapped
+    expected = head.updated(names[:4, None], torch.arange(4))
+    assert_close(NamesAsExamples(head, names).logits(probes), expected.logits(probes))
+    assert not torch.allclose(expected.logits(probes), head.logits(probes), atol=1e-2)
+    assert_close(NamesAsExamples(head, 2 * MEANS[:6].mean(0) - MEANS[:6]).logits(probes), head.logits(probes))

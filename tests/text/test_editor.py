@@ -33,7 +33,7 @@ def same(one, other, tolerance=1e-4):
 
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head_learns_is_saved_and_calibrates(start, tmp_path, head):
-    editor = start(head)
+    editor = start(head, tune=None if head in ("gkeal", "appended") else "warp")
     report = editor.add(sentences(["weather", "food"], 8))
     assert [(one["name"], one["added"]) for one in report["classes"]] == [("weather", 8), ("food", 8)]
     assert editor.log()[-1]["summary"] == "Added 16 sentences: weather, food"
@@ -68,6 +68,27 @@ def test_mistakes_put_right_by_id_and_by_sentence_leave_no_trace(start, head):
 def test_text_gets_the_logistic_head_unless_another_is_named(start):
     assert same(start(tune="none"), start("logistic", tune="none"))
     assert not same(start(tune="none"), start("whitened", tune="none"))
+
+
+@pytest.mark.parametrize("options", [{}, {"tune": "warp"}, {"base_epochs": 1}, {"layers": "encoder.layer.1"}])
+def test_an_encoder_is_tuned_only_when_an_option_asks_for_that(start, options):
+    editor = start(**options)
+    before = editor.embed(PROBES)
+    editor.add(sentences(["weather", "food"], 8))
+    assert np.array_equal(editor.embed(PROBES), before) == (not options)
+
+
+def test_a_telling_name_counts_whenever_it_is_given_and_is_no_example(start, tmp_path):
+    taught, told = sentences(["weather"], 2)["weather"], "RainSunny_cold-wind weather"
+    named, renamed = start(tune="none"), start(tune="none")
+    named.add({told: taught})
+    renamed.add({"class 4": taught})
+    assert not same(named, renamed)
+    renamed.save(tmp_path)
+    renamed = Editor.load(tmp_path)
+    renamed.rename("class 4", told)
+    assert same(named, renamed)
+    assert len(named.examples(told)) == 2
 
 
 def test_an_empty_start_ends_where_a_base_set_does(start, encoder):

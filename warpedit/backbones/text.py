@@ -11,7 +11,7 @@ from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.live import close
 from warpedit.backbones.options import Options
 from warpedit.backbones.sources import Source
-from warpedit.backbones.tokens import Tokens, probe_sentences
+from warpedit.backbones.tokens import Tokens, in_words, probe_sentences
 from warpedit.errors import WarpeditError
 
 TEXT_HEADS = ("classifier", "score", "classification_head")  # what transformers calls them
@@ -53,6 +53,13 @@ class TextBackbone(Backbone):
     def probe(self, count: int = 2) -> Tensor:
         encodings = (self.tokens.encode(sentence) for sentence in probe_sentences(count))
         return self.collate([torch.tensor(encoding.ids) for encoding in encodings])
+
+    @torch.no_grad()
+    def read_names(self, names: Sequence[str]) -> Tensor:
+        """(names, width), on the CPU. Each is read alone, so that it has the same vector in any company."""
+        device = next(self.parameters()).device
+        encodings = (self.tokens.encode(in_words(name) or name) for name in names)
+        return torch.cat([self(torch.tensor([encoding.ids], device=device)) for encoding in encodings]).cpu()
 
     def preprocessing(self) -> dict[str, Any]:
         return self.tokens.settings.model_dump(include={"max_length", "prompt", "pad_token_id"})

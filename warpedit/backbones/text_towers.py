@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from warpedit.backbones import transformers_files as files
 from warpedit.backbones.options import Options
 from warpedit.backbones.sources import Source
-from warpedit.backbones.tokens import Tokens, TokenSettings
+from warpedit.backbones.tokens import Tokens, TokenSettings, in_words
 from warpedit.errors import WarpeditError
 from warpedit.lazy import Lazy
 from warpedit.progress import track
@@ -66,9 +65,8 @@ class TextTower:
 
 
 def caption(name: str) -> str:
-    """A name as the towers' training captions would have it, from `red_pepper`, `Red-Pepper` or `RedPepper`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[\s_-]+", " ", name)
-    return f"a photo of {words.strip().lower()}."
+    """A name as the towers' training captions would have it."""
+    return f"a photo of {in_words(name)}."
 
 
 def find(config: Any, source: Source, options: Options) -> TextTower | None:

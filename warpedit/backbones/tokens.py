@@ -1,6 +1,7 @@
 """From a sentence to token ids, by a tokenizer whose settings never change, so that threads can share it."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -137,3 +138,8 @@ def _limit(tokenizer: Any, model: Any) -> int:
     return min(
         (int(one) for one in (tokenizer.model_max_length, positions) if 0 < one <= LONGEST), default=_USUAL_LIMIT
     )
+
+
+def in_words(name: str) -> str:
+    """`red_pepper`, `Red-Pepper` and `RedPepper` all give "red pepper"."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[\s_-]+", " ", name).strip().lower()

@@ -1,16 +1,19 @@
 """From examples to a head, and to how that head does on examples that it has not counted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from warpedit.backbones.backbone import Backbone
+from warpedit.backbones.text import TextBackbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import GONE, Examples
 from warpedit.heads import HEADS, Head
-from warpedit.heads.named import NamedHead
+from warpedit.heads.logistic import LogisticHead
+from warpedit.heads.named import NamedHead, NamesAsExamples
 from warpedit.heads.whitened import WhitenedHead
 
 _LEFT_OUT_VALUES = 2**22  # examples × classes at a time
@@ -25,9 +28,11 @@ class HeadSpec:
     def kind(self) -> type[Head]:
         return HEADS[self.name]
 
-    @property
-    def takes_names(self) -> bool:
-        return self.kind is WhitenedHead
+    def name_reader(self, backbone: nn.Module) -> Callable[[Sequence[str]], Tensor] | None:
+        """What turns class names into vectors, if this head uses them with this backbone."""
+        if self.kind is LogisticHead and isinstance(backbone, TextBackbone):
+            return backbone.read_names
+        return backbone.text_tower if self.kind is WhitenedHead and isinstance(backbone, Backbone) else None
 
     def fitted(self, catalogue: Catalogue, examples: Examples) -> Head | None:
         """The head of these examples, whatever history led to them. None where there are no classes."""
@@ -72,7 +77,8 @@ class HeadSpec:
 def _named(head: Head, catalogue: Catalogue, examples: Examples) -> Head:
     if not examples.names or not isinstance(head, WhitenedHead):
         return head
-    return NamedHead(head, torch.stack([examples.names[name] for name in catalogue.names]))
+    kind = NamesAsExamples if isinstance(head, LogisticHead) else NamedHead
+    return kind(head, torch.stack([examples.names[name] for name in catalogue.names]))
 
 
 def _anchored(examples: Examples) -> bool:

@@ -42,7 +42,7 @@ def init(
     ] = None,
     tune: Annotated[
         Tune | None,
-        typer.Option(help="How sessions tune the last blocks.", show_default="warp with --base, else none"),
+        typer.Option(help="How sessions tune the last blocks.", show_default="warp with --base photos, else none"),
     ] = None,
     base_epochs: Annotated[
         int | None,

@@ -94,7 +94,7 @@ def rename(version: Version, old: str, new: str) -> Version:
     catalogue = version.snapshot.catalogue
     row = catalogue.row(class_name(old))
     renamed = replace(version.snapshot, catalogue=catalogue.renamed(row, class_name(new)))
-    if renamed.backbone.text_tower and version.plan.head.takes_names:  # the name is part of the head
+    if version.plan.head.name_reader(renamed.backbone):  # the name is part of the head
         renamed = revise(version.plan, renamed, renamed.catalogue, renamed.examples)
     return version.then(renamed, "rename", f"Renamed {catalogue.names[row]} to {class_name(new)}")
 

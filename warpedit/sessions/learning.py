@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import Block, Examples
 from warpedit.classifier.rounding import rounded
@@ -88,5 +87,5 @@ def block_of(samples: Samples, features: Tensor, catalogue: Catalogue, session: 
 
 
 def _with_names(plan: Plan, before: Snapshot, catalogue: Catalogue, examples: Examples) -> Examples:
-    tower = before.backbone.text_tower if isinstance(before.backbone, Backbone) else None
-    return examples.with_names(catalogue.names, tower) if tower and plan.head.takes_names else examples
+    read = plan.head.name_reader(before.backbone)
+    return examples.with_names(catalogue.names, read) if read else examples

@@ -33,7 +33,7 @@ class Origin:
         """Store the backbone and bases of a snapshot that no session has tuned. `provenance` goes to `Setup`."""
         backbone, spaces, files = first.backbone, first.spaces(), workspace.files
         description, weights = backbone.pack()
-        tower = backbone.text_tower if plan.head.takes_names else None
+        tower = backbone.text_tower if plan.head.name_reader(backbone) else None
         setup = Setup(
             library=backbone.library,
             head=plan.head.name,
