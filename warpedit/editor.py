@@ -81,7 +81,7 @@ class Editor:
             reference: Without `base`, unlabelled inputs of what the model must go on recognising.
             empty: Start with no classes at all.
             head: With `base` or `empty`: "whitened" (the default), "logistic" (that for text), "prototype" or "gkeal".
-            tune: "warp", "none" or "full". The default is "warp" with a `base` of photos and a linear head, else "none".
+            tune: "warp", "none" or "full". The default is "warp" with `base` photos and a linear head, else "none".
             base_epochs: Epochs of training the last blocks on `base` first. By default, trials on held-out base
                 photos choose whether and how to adapt the model. 0 leaves it as it is.
             time_budget: About how many seconds those trials and their training may take.
