@@ -21,20 +21,20 @@ from forgetting_photos import Photos
 from forgetting_text import LANGUAGE_MODELS, Language
 
 STUDIES: dict[str, Any] = {**dict.fromkeys(LANGUAGE_MODELS, Language), "resnet18": Photos}
-# The rates were set from runs on the "valid" split.
+# The rates were set from runs on the "valid" split. A language model's go on until the new loss stops falling.
 SWEEPS = {
     "distilgpt2": [
         "warp @ 6e-4 1.2e-3 1.6e-3",
         "lora @ 3e-3 1e-2 1.4e-2",
-        "full @ 3e-4 7e-4",
-        "distillation @ 4e-4 8e-4",
+        "full @ 3e-4 7e-4 1.2e-3",
+        "distillation @ 4e-4 8e-4 1.4e-3",
         "factors soft=0.7 @ 1e-2 2e-2",
     ],
     "smollm2": [
-        "warp @ 4e-4 8e-4",
+        "warp @ 4e-4 8e-4 1.4e-3 2e-3",
         "lora @ 3e-3 6e-3 1e-2",
-        "full @ 1.5e-4 3.5e-4",
-        "distillation @ 2.5e-4 5e-4",
+        "full @ 1.5e-4 3.5e-4 6e-4",
+        "distillation @ 2.5e-4 5e-4 9e-4",
         "factors soft=0.7 @ 6e-3 1e-2",
     ],
     "resnet18": ["warp @ 1e-3 3e-3", "lora @ 1e-2 2e-2", "full @ 3e-4 1e-3 2e-3", "distillation @ 5e-4 1.5e-3"],
