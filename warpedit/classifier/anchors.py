@@ -26,8 +26,8 @@ _POINTS: WeakKeyDictionary[Block, Tensor] = WeakKeyDictionary()
 class Constants:
     """`recipes/unknown.py choose` compares each with its neighbours."""
 
-    pull: float = 0.75  # the centre is this far from the origin to the mean of the classes
-    within: float = 1.0  # the weight of variation within a class, beside the identity
+    pull: float = 0.48  # the centre is this far from the origin to the mean of the classes
+    within: float = 0.8  # the weight of variation within a class, beside the identity
     slack: float = 0.4
 
 

@@ -25,7 +25,7 @@ _RIVALS = 3  # for each example that is left out, the added classes that are fit
 class Constants:
     """`recipes/own_classes.py choose` compares each with its neighbours. Leads are in typical margins."""
 
-    shared: float = 0.8  # how much of what the head ignores in the examples all inputs are taken to have
+    shared: float = 0.512  # how much of what the head ignores in the examples all inputs are taken to have
     within: float = 0.4  # the weight of variation within a class, beside the identity
     lead: float = 1.5  # of a typical class's mean on its own row, before the correction
     stand_in: float = 1.2  # the lead of each own class on the point that stands in for its inputs
