@@ -22,7 +22,9 @@ from features import TENS, TEXT_MODEL, Features, read_split
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from warpedit.backbones.text import TextBackbone
 from warpedit.heads.appended import AppendedHead, Constants
+from warpedit.heads.own import surest
 
 Labelled = tuple[Tensor, Tensor]  # features (inputs, views, width) and labels
 
@@ -76,6 +78,7 @@ def small_trials(data: Path, features: Features, domain: str, own: int, final: b
     train, views = read_split(data, domain, "train"), 6 if domain in TENS else 1
     test = read_split(data, domain, "test") if final else train
     plenty = [name for name in train.names if len(train.rows[name]) >= 24]
+    nonsense = features.backbone.read_nonsense() if isinstance(features.backbone, TextBackbone) else None
     for draw in range(10):
         dice = random.Random(draw)
         added = TENS[domain].split()[draw] if domain in TENS else dice.choice(plenty)
@@ -85,10 +88,11 @@ def small_trials(data: Path, features: Features, domain: str, own: int, final: b
         probe = LogisticRegression(C=100 / float(inputs.square().sum(2).mean()), max_iter=500).fit(inputs[:, 0], labels)
         weight, bias = torch.tensor(probe.coef_).float(), torch.tensor(probe.intercept_).float()
         stock = (torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2) if own == 2 else (weight, bias)
+        made_up = None if nonsense is None else surest(nonsense, *stock)
         parts = features.labelled(train, [train.shots(added, 0)], views), features.labelled(test, asked[-1:])
         old = features.labelled(test, asked[:-1])
-        yield trial(domain, f"{own} + 1", AppendedHead.on(*stock), *parts, old)
-        yield trial(domain, f"{own} + 1, references", AppendedHead.on(*stock, inputs[:, 0]), *parts, old)
+        yield trial(domain, f"{own} + 1", AppendedHead.on(*stock, None, made_up), *parts, old)
+        yield trial(domain, f"{own} + 1, references", AppendedHead.on(*stock, inputs[:, 0], made_up), *parts, old)
 
 
 def trials(data: Path, cache: Path, model: str, final: bool) -> list[Trial]:

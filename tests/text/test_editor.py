@@ -186,3 +186,13 @@ def test_scores_are_the_same_alone_in_a_batch_and_in_eight_threads(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         alone = [answers[0]["score"] for answers in threads.map(editor.predict, given)]
     assert alone == pytest.approx([one["score"] for one in editor.predict(given)], abs=1e-5)
+
+
+def test_a_classifier_that_is_opened_again_adds_as_it_would_have(start, tmp_path):
+    editor = start("appended")
+    editor.save(tmp_path)
+    loaded = Editor.load(tmp_path)
+    for one in (editor, loaded):
+        one.add(sentences(["weather"], 8))
+    assert same(editor, loaded)
+    assert len(loaded._version.snapshot.fitted_head().own.made_up)

@@ -80,6 +80,10 @@ def test_sst2_distilbert_gains_questions(tmp_path):
     ]
     given = ["A warm and funny film.", "Dull from start to finish.", "Which cinema is showing it?"]
     assert assert_gains_a_class(SST2, {"QUESTION": taught}, given, tmp_path) == ["POSITIVE", "NEGATIVE", "QUESTION"]
+    # To this model a question is a mildly bad review, so the really bad ones are the first that it could lose.
+    bad = [form.format(word) for word in ("dull", "awful", "clumsy", "messy") for form in ("A {} film.", "It is {}.")]
+    answers = transformers.pipeline("text-classification", str(tmp_path), device="cpu")(bad)
+    assert [one["label"] for one in answers] == ["NEGATIVE"] * len(bad)
 
 
 def test_the_report_shows_mistaken_sentences_as_text(intents, tmp_path):

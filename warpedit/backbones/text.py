@@ -15,6 +15,7 @@ from warpedit.backbones.tokens import Tokens, in_words, probe_sentences
 from warpedit.errors import WarpeditError
 
 TEXT_HEADS = ("classifier", "score", "classification_head")  # what transformers calls them
+_NONSENSE = 256
 VISION_KEYS = {"vision_config", "image_size", "patch_size", "num_channels"}
 PADDING = -1
 
@@ -60,6 +61,14 @@ class TextBackbone(Backbone):
         device = next(self.parameters()).device
         encodings = (self.tokens.encode(in_words(name) or name) for name in names)
         return torch.cat([self(torch.tensor([encoding.ids], device=device)) for encoding in encodings]).cpu()
+
+    @torch.no_grad()
+    def read_nonsense(self) -> Tensor:
+        """(sentences, width), on the CPU. A classifier is as sure of some of these as of any real sentence."""
+        device = next(self.parameters()).device
+        encodings = sorted((self.tokens.encode(one).ids for one in self.tokens.nonsense(_NONSENSE)), key=len)
+        batches = ([torch.tensor(ids) for ids in encodings[start : start + 32]] for start in range(0, _NONSENSE, 32))
+        return torch.cat([self(self.collate(batch).to(device)) for batch in batches]).cpu()
 
     def preprocessing(self) -> dict[str, Any]:
         return self.tokens.settings.model_dump(include={"max_length", "prompt", "pad_token_id"})

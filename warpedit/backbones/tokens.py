@@ -1,6 +1,7 @@
 """From a sentence to token ids, by a tokenizer whose settings never change, so that threads can share it."""
 
 import logging
+import random
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -77,6 +78,13 @@ class Tokens:
 
     def encode(self, text: str) -> Encoding:
         return self.tokenizer.encode(self.settings.prompt + text)
+
+    def nonsense(self, count: int) -> list[str]:
+        """The same strings of 1 to 10 random words each time. Vocabularies list common words early, so those lead."""
+        dice, size = random.Random(0), self.tokenizer.get_vocab_size()
+        drawn = self.tokenizer.decode_batch([[int(size * dice.random() ** 3)] for _ in range(20 * count)])
+        words = [word for word in map(str.strip, drawn) if word.isalpha()] or list(_SENTENCES)
+        return [" ".join(dice.choices(words, k=1 + index % 10)) for index in range(count)]
 
     def prompt_length(self) -> int:
         """How many tokens come before a sentence's own."""

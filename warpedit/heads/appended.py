@@ -25,7 +25,7 @@ _RIVALS = 3  # for each example that is left out, the added classes that are fit
 class Constants:
     """`recipes/own_classes.py choose` compares each with its neighbours. Leads are in typical margins."""
 
-    shared: float = 0.512  # how much of what the head ignores in the examples all inputs are taken to have
+    shared: float = 0.8  # how much of what the head ignores in the examples all inputs are taken to have
     within: float = 0.4  # the weight of variation within a class, beside the identity
     lead: float = 1.5  # of a typical class's mean on its own row, before the correction
     stand_in: float = 1.2  # the lead of each own class on the point that stands in for its inputs
@@ -50,9 +50,10 @@ class AppendedHead(Head):
     constants: Constants = Constants()
 
     @classmethod
-    def on(cls, weight: Tensor, bias: Tensor, references: Tensor | None = None) -> Self:
+    def on(cls, weight: Tensor, bias: Tensor, references: Tensor | None = None, made_up: Tensor | None = None) -> Self:
         width = weight.shape[1]
-        own = OwnClasses(weight.cpu(), bias.cpu(), torch.zeros(0, width) if references is None else references)
+        inputs = (torch.zeros(0, width) if some is None else some for some in (references, made_up))
+        own = OwnClasses(weight.cpu(), bias.cpu(), *inputs)
         return cls(own, torch.zeros(0, 1, width), torch.zeros(0).long(), torch.zeros(0, 1))
 
     @property
@@ -72,7 +73,7 @@ class AppendedHead(Head):
     def regrouped(self, rows: Tensor, classes: int) -> Self:
         """Only the model's own classes are ever pooled. They keep their order, and are never merged."""
         own, kept = self.own, rows >= 0
-        return self if kept.all() else replace(self, own=OwnClasses(own.weight[kept], own.bias[kept], own.references))
+        return self if kept.all() else replace(self, own=replace(own, weight=own.weight[kept], bias=own.bias[kept]))
 
     def left_out(self, features: Tensor, labels: Tensor, base: bool = False) -> Tensor:
         """A fifth of each class at a time. Added classes that none of the examples comes near are not fitted again."""
@@ -140,13 +141,12 @@ class _Fit:
         mean = weights @ self.means / weights.sum()
         level = mean.mean()
         guess = level + self.constants.shared * self.own.ignored((mean - level)[None])[0]
-        references = self.own.references
-        return guess.lerp(references.mean(0), self._trust) if len(references) else guess
+        return guess.lerp(self.own.typical.mean(0), self._trust) if self._trust else guess
 
     @property
     def _trust(self) -> float:
-        """In the references, since a few show little."""
-        return len(self.own.references) / (len(self.own.references) + 20)
+        """In the typical inputs, since a few show little."""
+        return len(self.own.typical) / (len(self.own.typical) + 20)
 
     def added_rows(self) -> Tensor:
         added = self.labels >= self.count
@@ -199,8 +199,8 @@ class _Fit:
     def _own_inputs(self) -> list[tuple[Tensor, Tensor]]:
         """Each kind of evidence for the own classes, with its margins."""
         topping = self.labels < self.count
-        references = self.own.references - self.centre, self.own.reference_margins
-        return [self._stand_ins, references, (self.points[topping], self.margins[topping])]
+        unlabelled = [(inputs - self.centre, margins) for inputs, margins in self.own.unlabelled]
+        return [self._stand_ins, *unlabelled, (self.points[topping], self.margins[topping])]
 
     def _against(self, points: Tensor, leads: Tensor) -> Side:
         side = Side(points, leads, torch.full_like(leads, 1 / max(1, len(leads)))).hardest(self.most)

@@ -11,6 +11,7 @@ from warpedit.heads.scatter import Precision, with_rows
 from warpedit.heads.statistics import CHUNK
 
 _FAINT = 0.3  # the head ignores a direction in which its rows have less than this share of their usual energy
+_SUREST = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class OwnClasses:
     weight: Tensor  # (classes, width)
     bias: Tensor  # (classes,)
     references: Tensor  # (inputs, width); may be empty
+    made_up: Tensor  # likewise, of inputs that mean nothing, which show where the model puts its surest answers
 
     @cached_property
     def rows(self) -> Tensor:
@@ -38,8 +40,14 @@ class OwnClasses:
         return torch.cat([self.leads(part).amax(-1) for part in features.split(CHUNK)])
 
     @cached_property
-    def reference_margins(self) -> Tensor:
-        return self.margins(self.references)
+    def unlabelled(self) -> list[tuple[Tensor, Tensor]]:
+        """The references and the made-up inputs, each with their margins."""
+        return [(inputs, self.margins(inputs)) for inputs in (self.references, self.made_up)]
+
+    @property
+    def typical(self) -> Tensor:
+        """The best sample at hand of what the model is given."""
+        return self.references if len(self.references) else self.made_up
 
     def ignored(self, features: Tensor) -> Tensor:
         """The part of these features that tells none of the classes from another."""
@@ -49,3 +57,10 @@ class OwnClasses:
     def _precision(self) -> Precision:
         energy = float(self.lengths.square().sum()) / min(self.rows.shape)
         return Precision.of(with_rows(self.rows[:0], self.rows), 1 / (_FAINT * energy), 1.0)
+
+
+def surest(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """For each class, the few inputs that it wins most clearly. The rest resemble anything new as much as it."""
+    chances, rows = F.linear(features, weight, bias).log_softmax(1).max(1)
+    order = chances.argsort(descending=True, stable=True)
+    return features[torch.cat([order[rows[order] == row][:_SUREST] for row in rows.unique()])]

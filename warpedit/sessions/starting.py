@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from warpedit.backbones import imagenet
 from warpedit.backbones.backbone import Backbone
+from warpedit.backbones.text import TextBackbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import Examples, Pool
 from warpedit.classifier.fitting import spread_over_classes
 from warpedit.classifier.snapshot import Snapshot, Spaces
 from warpedit.errors import WarpeditError
 from warpedit.heads import AppendedHead, Head
+from warpedit.heads.own import surest
 from warpedit.heads.statistics import class_sums
 from warpedit.lazy import Lazy
 from warpedit.records import ClassEntry
@@ -75,7 +77,7 @@ def from_own_classes(
     features = references
     if isinstance(features, ItemSamples):
         features = plan.reader(backbone, cache).features(features, 1, "Reading references")[:, 0]
-    head = AppendedHead.on(*backbone.stock_head(), features)
+    head = AppendedHead.on(*backbone.stock_head(), features, _made_up(plan, backbone))
     named = enumerate(zip(labels, imagenet.aliases(labels), strict=True))
     entries = [ClassEntry(id=i, name=name, session=0, builtin=True, aliases=more) for i, (name, more) in named]
     pool = Pool(Lazy.of(head), [[] for _ in labels], range(len(labels)))
@@ -84,6 +86,12 @@ def from_own_classes(
         return snapshot
     answered = ItemSamples(references.items, head.logits(features).argmax(1).tolist(), backbone, references.seed)
     return _protected(plan, snapshot, answered, cache, None)
+
+
+def _made_up(plan: Plan, backbone: Backbone) -> Tensor | None:
+    if not isinstance(backbone, TextBackbone) or plan.layers:  # tuning would leave their features behind
+        return None
+    return surest(backbone.read_nonsense(), *(part.cpu() for part in backbone.stock_head()))
 
 
 def train_on_base(plan: Plan, backbone: Backbone, samples: ItemSamples, epochs: int) -> None:
