@@ -38,7 +38,7 @@ class Frozen:
         features = torch.cat([self._of(found) for found in taught.values()])
         labels = torch.tensor([row for row, found in enumerate(taught.values()) for _ in found])
         fitted = HEADS[head].of(features[:, None], labels, None, labels >= 0)
-        if names:
+        if names and isinstance(fitted, logistic.LogisticHead):
             fitted = named.NamesAsExamples(fitted, self._of([in_words(name) for name in names]))
         answers = (fitted.logits(self._of(test[name])).argmax(1) for name in taught)
         return [float((found == row).double().mean()) for row, found in enumerate(answers)]

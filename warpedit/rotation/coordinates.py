@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from warpedit.rotation.read_only import read_only
+from warpedit.rotation.shortcut import offer_shortcut
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import Layer
 from warpedit.rotation.wrappers import refuse_sharded
@@ -60,6 +61,7 @@ class RotatedChange(nn.Module):
 def attach(layer: Layer, space: Subspace) -> None:
     change = RotatedChange(space, layer.weight, list(layer.module._parameters))
     parametrize.register_parametrization(layer.module, layer.attribute, change, unsafe=True)
+    offer_shortcut(layer)
     layer.module.register_state_dict_post_hook(_add_stock_key)
     layer.module.register_load_state_dict_pre_hook(_read_stock_key)
 

@@ -56,16 +56,16 @@ class Subspace(nn.Module):
             U = U.unflatten(1, (change.shape[1], -1)).transpose(1, 2).flatten(1, 2)
             change = change.movedim(1, -1)
         matrix = self.view.matrix(change)
-        matrix.baddbmm_(self._frozen(matrix @ U), U.mT, alpha=-1)
+        matrix.baddbmm_(self.frozen(matrix @ U), U.mT, alpha=-1)
         return matrix.reshape(change.shape).movedim(-1, 1) if channels_last else self.view.weight(matrix)
 
     def free_matrix(self, change: Tensor, held: Tensor | None = None) -> Tensor:
         """`free_part` of a (groups, out, d) `change`, out of place. Its frozen coordinates become `held`, or zero."""
         if self.U is None:
-            return change - self._frozen(change.clone(), held)
-        return change.baddbmm(self._frozen(change @ self.U, held), self.U.mT, alpha=-1)
+            return change - self.frozen(change.clone(), held)
+        return change.baddbmm(self.frozen(change @ self.U, held), self.U.mT, alpha=-1)
 
-    def _frozen(self, rotated: Tensor, held: Tensor | None = None) -> Tensor:
+    def frozen(self, rotated: Tensor, held: Tensor | None = None) -> Tensor:
         """V (M ⊙ (Vᵀ G U − held)) from G U, which it may overwrite. Every projection removes this, times Uᵀ."""
         coordinates = rotated if self.V is None else self.V.mT @ rotated
         frozen = (coordinates if held is None else coordinates - held).mul_(self.mask)
