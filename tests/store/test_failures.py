@@ -67,7 +67,7 @@ def test_a_full_disk_at_any_write_changes_nothing(work, folders, cli, monkeypatc
             break
         assert "No space left" in outcome.err
         assert contents(work) == before
-    assert allowed == 8  # six state files, the file names and the manifest
+    assert allowed == 9  # seven state files, the file names and the manifest
     assert Editor.load(work).classes()[-1]["examples"] == 5
 
 

@@ -15,6 +15,8 @@ from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
 from warpedit.sessions.change import Change
+from warpedit.store import rows
+from warpedit.store.codec import read_tensors
 
 
 def size(folder):
@@ -66,6 +68,18 @@ def test_a_models_own_rows_and_names_are_stored_once(tmp_path):
         sizes.append(size(tmp_path))
     assert sizes[-1] - sizes[-2] < 1000 * 96 * 4 / 8
     assert_close(Editor.load(tmp_path)._version.snapshot.readout.weight, editor._version.snapshot.readout.weight)
+
+
+@pytest.mark.parametrize("head", ["whitened", "appended"])
+def test_opening_reads_no_earlier_sessions_head(tmp_path, monkeypatch, head):
+    editor, read = new_editor(head, "none"), []
+    for index in range(6):
+        editor.add(photos([f"new {index}"], 2))
+    editor.save(tmp_path)
+    monkeypatch.setattr(rows, "read_tensors", lambda *given: read.append(read_tensors(*given)) or read[-1])
+    Editor.load(tmp_path)
+    assert sum("unknown.anchors" in tensors for tensors in read) >= 6
+    assert sum("head.weight" in tensors for tensors in read) <= 3  # the last, and those that began lasting rows
 
 
 def test_saved_files_leave_the_temporary_folder_and_outlive_the_workspace(tmp_path, monkeypatch):

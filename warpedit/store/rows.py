@@ -49,8 +49,12 @@ def put_rows(workspace: Workspace, tensors: Tensors, earlier: Tensors, places: M
             else:
                 runs.append((name, row, row + 1))
         fresh[key], found[key] = narrowed(tensor[new]), runs
-    file = put_tensors(workspace, "classifier", fresh)
-    return {key: [(name or file, start, stop) for name, start, stop in runs] for key, runs in found.items()}
+    # Rows that join lasting ones will be read by later sessions too, which should not read the rest along with them.
+    lasting = [key for key, runs in found.items() if any(name for name, _, _ in runs) and len(fresh[key])]
+    files: dict[str, str] = {}
+    for keys in (*([key] for key in lasting), [key for key in fresh if key not in lasting]):
+        files |= dict.fromkeys(keys, put_tensors(workspace, "classifier", {key: fresh[key] for key in keys}))
+    return {key: [(name or files[key], start, stop) for name, start, stop in runs] for key, runs in found.items()}
 
 
 def read_rows(workspace: Workspace, places: Mapping[str, Rows]) -> dict[str, Tensor]:
