@@ -13,6 +13,7 @@ from warpedit.backbones.options import Options
 from warpedit.backbones.sources import Source
 from warpedit.backbones.tokens import Tokens, in_words, probe_sentences
 from warpedit.errors import WarpeditError
+from warpedit.runtime import device_of
 
 TEXT_HEADS = ("classifier", "score", "classification_head")  # what transformers calls them
 _NONSENSE = 256
@@ -58,14 +59,14 @@ class TextBackbone(Backbone):
     @torch.no_grad()
     def read_names(self, names: Sequence[str]) -> Tensor:
         """(names, width), on the CPU. Each is read alone, so that it has the same vector in any company."""
-        device = next(self.parameters()).device
+        device = device_of(self)
         encodings = (self.tokens.encode(in_words(name) or name) for name in names)
         return torch.cat([self(torch.tensor([encoding.ids], device=device)) for encoding in encodings]).cpu()
 
     @torch.no_grad()
     def read_nonsense(self) -> Tensor:
         """(sentences, width), on the CPU. A classifier is as sure of some of these as of any real sentence."""
-        device = next(self.parameters()).device
+        device = device_of(self)
         encodings = sorted((self.tokens.encode(one).ids for one in self.tokens.nonsense(_NONSENSE)), key=len)
         batches = ([torch.tensor(ids) for ids in encodings[start : start + 32]] for start in range(0, _NONSENSE, 32))
         return torch.cat([self(self.collate(batch).to(device)) for batch in batches]).cpu()

@@ -62,7 +62,9 @@ def _put_change(workspace: Workspace, change: Change) -> tuple[str, str | None]:
 
 def _put_pool(workspace: Workspace, pool: Pool) -> PoolFiles:
     head = pool.head()
-    appended = isinstance(head, AppendedHead) and {"references": head.references, "made_up": head.own.made_up}
-    state = appended or head.state()  # the rest of an appended head is stock
+    if isinstance(head, AppendedHead):  # the rest of it is stock
+        state = {"references": head.references, "made_up": head.own.made_up}
+    else:
+        state = head.state()
     hashes = [{"id": one, "photos": list(some)} for one, some in zip(pool.class_ids, pool.digests, strict=True)]
     return PoolFiles(head=put_tensors(workspace, "pool", state), hashes=workspace.files.put_json("hashes", hashes).name)
