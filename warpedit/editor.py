@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -17,7 +16,6 @@ from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_i
 from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
-from warpedit.heads import USUAL_HEADS
 from warpedit.locations import is_hub_id
 from warpedit.sessions.processes import Processes
 from warpedit.store.history import log_entries
@@ -94,17 +92,14 @@ class Editor:
             model_args: The extra arguments that a live timm model was created with.
             device: Where the model runs. The default is CUDA if there is one, or else the CPU.
         """
-        usual, unasked = head is None and (base is not None or empty), tune is None and layers == "auto"
-        head, tune = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
-        method, processes = start.Method(head, tune, layers, base_epochs, seed, time_budget), Processes(device=device)
-        if labels is not None and head != "appended":
+        resolved = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
+        method, processes = start.Method(*resolved, layers, base_epochs, seed, time_budget), Processes(device=device)
+        if labels is not None and method.head != "appended":
             raise WarpeditError("--labels names the model's own classes, which --base and --empty replace.")
         start.check_present(base, reference)
         how = {"image_size": image_size, "processor": processor, "model_args": model_args}
         backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
-        method = replace(method, head=USUAL_HEADS[backbone.kind]) if usual else method
-        if unasked and backbone.kind == "text" and not (base_epochs or time_budget):
-            method = replace(method, tune="none")  # sessions cost old intents more than the new ones gain
+        method = method.usual_for(backbone.kind, head, tune)
         data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
         given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
         return cls(start.begin(backbone, method, given, processes, provenance))

@@ -4,9 +4,9 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
@@ -15,6 +15,7 @@ from warpedit.classifier.snapshot import Snapshot
 from warpedit.data.items import Items, checked, distinct
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError
+from warpedit.heads import USUAL_HEADS
 from warpedit.heads.appended import MOST_REFERENCES
 from warpedit.locations import is_hub_id
 from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning
@@ -52,6 +53,13 @@ class Method:
     @property
     def adapts(self) -> bool:
         return self.epochs is None and self.head != "appended" and self.tune != "none" and self.layers == "auto"
+
+    def usual_for(self, kind: str, head: str | None, tune: str | None) -> Self:
+        """With the defaults for a model that reads `kind`, where the user named no `head` or no `tune`."""
+        method = replace(self, head=USUAL_HEADS[kind]) if head is None and self.head != "appended" else self
+        if kind == "text" and tune is None and self.layers == "auto" and not (self.epochs or self.seconds):
+            return replace(method, tune="none")  # sessions cost old intents more than the new ones gain
+        return method
 
     def adapted(self, plan: Plan, samples: ItemSamples) -> Adapted:
         """The plan and the backbone for session 0. Given epochs change the samples' own backbone."""
