@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from warpedit.rotation.transform import fold_model, protect, rotate_model, rotation_summary
     from warpedit.trainer import SessionTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckFailed",
