@@ -1,5 +1,7 @@
-"""How a model is run: its mode, its device and its precision."""
+"""How a model is run: its mode, its device, its precision and its memory."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,3 +103,9 @@ def exact_float32(device: torch.device) -> Iterator[None]:
 def full_precision(device: torch.device) -> torch.autocast:
     """A context that undoes any surrounding autocast."""
     return torch.autocast(device.type, enabled=False)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed buffers that lie between small lasting ones, so a long-lived process would grow and grow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

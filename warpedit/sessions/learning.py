@@ -14,6 +14,7 @@ from warpedit.classifier.snapshot import Snapshot
 from warpedit.classifier.unknown import judged
 from warpedit.heads import Head
 from warpedit.lazy import Lazy
+from warpedit.runtime import return_freed_memory
 from warpedit.sessions.change import Change
 from warpedit.sessions.encoder import Cache
 from warpedit.sessions.plan import Plan
@@ -62,6 +63,7 @@ def learn(
     if spaces:
         spaces = grow_masks(plan, reader, spaces, samples, head, range(len(samples.labels)), 1)
     after = with_head(replace(before, backbone=backbone, spaces=Lazy.of(spaces)), catalogue, examples, head, True)
+    return_freed_memory()  # tuning goes through many buffers of the weights' size
     return Lesson(after, change, losses, features, untuned)
 
 
