@@ -38,6 +38,7 @@ from warpedit.backbones.backbone import Backbone
 from warpedit.backbones.loading import load_backbone
 from warpedit.data.augment import views_of
 from warpedit.heads import Head
+from warpedit.runtime import device_of
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 _SMALL, _SHOTS, _BASE_CLASSES, _EARLY = 48, 5, 41, 2
@@ -137,7 +138,7 @@ def _adding(work: Path, classes: list[Path]) -> dict[str, Any]:
     """An `add` of five JPEG files with its `save`, against the passes of the same model over their 30 views."""
     editor, waiting = Editor.load(work), iter(classes)
     backbone = editor._version.backbone
-    device = next(backbone.parameters()).device
+    device = device_of(backbone)
 
     def add() -> None:
         photos = next(waiting)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from warpedit.backbones.taps import listening, tap
 from warpedit.errors import WarpeditError
+from warpedit.runtime import device_of
 
 if TYPE_CHECKING:
     from warpedit.backbones.text_towers import TextTower
@@ -85,7 +86,7 @@ class Backbone(nn.Module, ABC):
 
         Features from a LayerNorm have one: they are γ·n + β, where n sums to zero.
         """
-        features = self(self.probe(3).to(next(self.parameters()).device)).cpu()
+        features = self(self.probe(3).to(device_of(self))).cpu()
         norms = [module for module in self.modules() if isinstance(module, nn.LayerNorm) and module.bias is not None]
         for norm in norms[-1:]:
             direction = (1 / norm.weight / (norm.bias / norm.weight).sum()).cpu()
