@@ -9,8 +9,8 @@ import torch
 
 from tests.builders import BASE, new_editor, photos, tiny_timm, write_folders
 from tests.store.hub_standin import StandIn
-from warpedit.backbones.loading import load_backbone
 from warpedit.cli import main
+from warpedit.encoders.loading import load_backbone
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -7,19 +7,19 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from warpedit.backbones.loading import load_backbone
-from warpedit.backbones.sources import hub_id, licence
 from warpedit.classifier import results
 from warpedit.data.items import Items, class_name
 from warpedit.data.names import read_names
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
 from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
 from warpedit.editing.version import Version, as_accuracy
+from warpedit.encoders.loading import load_backbone
+from warpedit.encoders.sources import hub_id, licence
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
-from warpedit.sessions.processes import Processes
 from warpedit.store.history import log_entries
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.processes import Processes
 
 Location = str | os.PathLike[str]
 
@@ -109,7 +109,7 @@ class Editor:
         """Open a workspace folder, or a Hub repo at `revision` (a tag such as "session-2")."""
         processes = Processes(device=device)
         if is_hub_id(source):
-            from warpedit.shipping.hub import pull
+            from warpedit.export.hub import pull
 
             return cls(Version.open(pull(os.fspath(source), revision), processes))
         if revision is not None:

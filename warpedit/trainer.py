@@ -17,13 +17,13 @@ from warpedit.classifier.results import Evaluation
 from warpedit.errors import WarpeditError
 from warpedit.records import Tuning, parse
 from warpedit.runtime import uncompiled
-from warpedit.sessions.learning import learn
-from warpedit.sessions.plan import Plan, resolve_tune
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import LoaderSamples, as_model_input
-from warpedit.sessions.starting import from_base
-from warpedit.sessions.twins import twin
 from warpedit.store.run import Run, read_run, write_run
+from warpedit.tuning.learning import learn
+from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.samples import LoaderSamples, as_model_input
+from warpedit.tuning.starting import from_base
+from warpedit.tuning.twins import twin
 
 
 class SessionTrainer:

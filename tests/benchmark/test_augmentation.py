@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests import builders
-from warpedit.backbones.loading import load_backbone
 from warpedit.benchmark.augmentation import AUGMENTATIONS
 from warpedit.data.items import Item, Items, checked
+from warpedit.encoders.loading import load_backbone
 from warpedit.records import BaseTraining
-from warpedit.sessions.samples import ItemSamples
+from warpedit.tuning.samples import ItemSamples
 
 NAMES = get_args(BaseTraining.model_fields["augmentation"].annotation)
 ALL = torch.arange(12)

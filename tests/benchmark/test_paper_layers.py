@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.rotation.cases import train
-from tests.sessions.test_trainer import loader, network
+from tests.tuning.test_trainer import loader, network
 from warpedit import fold_model, protect, rotate_model
 
 
 def test_the_speed_baseline_gives_the_weights_of_the_full_basis_path():
-    paper = runpy.run_path(Path(__file__).parents[2] / "recipes" / "paper_layers.py")
+    paper = runpy.run_path(Path(__file__).parents[2] / "recipes/measure/cost/paper_layers.py")
     base, (shots,), names = loader(range(5), 14), loader([5, 6], 3), ["3", "6"]
     ours, theirs = rotate_model(network().eval(), names, base, rank="full"), network().eval()
     protect(ours, base, 0.1)

@@ -15,11 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.benchmark import miniatures
 from tests.builders import scores
 from warpedit import Editor, WarpeditError
-from warpedit.backbones import small_resnets
 from warpedit.benchmark import experiment, runner
 from warpedit.benchmark.plots import write_plots
 from warpedit.benchmark.recipe import load_recipe, recipe_names
-from warpedit.sessions import base
+from warpedit.encoders import small_resnets
+from warpedit.tuning import base
 
 SMALL = ["protocol.base_classes=4", "protocol.ways=2", "protocol.draws=2", "model.image_size=16"]
 TINY = ["model.name=test_resnet", "model.pretrained=false", "model.image_size=32"]  # with ResNet-18's stage names

@@ -19,7 +19,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 def base_size(request, monkeypatch):
     """A large base set chooses the head's settings, and so takes another path."""
     if request.param == "large":
-        monkeypatch.setattr("warpedit.sessions.starting._VIEW_BUDGET", 40)
+        monkeypatch.setattr("warpedit.tuning.starting._VIEW_BUDGET", 40)
 
 
 @pytest.mark.parametrize("head", ["whitened", "prototype", "gkeal"])
@@ -175,9 +175,9 @@ def test_examples_of_format_1_can_be_merged_and_rebuilt_but_not_addressed(tmp_pa
 
 @pytest.mark.parametrize("head", ["whitened", "prototype", "gkeal"])
 def test_a_huge_base_set_is_pooled_and_answers_alike(tmp_path, monkeypatch, head):
-    monkeypatch.setattr("warpedit.sessions.starting._VIEW_BUDGET", 40)
+    monkeypatch.setattr("warpedit.tuning.starting._VIEW_BUDGET", 40)
     whole = new_editor(head, "none")
-    monkeypatch.setattr("warpedit.sessions.starting.MOST_ADDRESSED", 10)
+    monkeypatch.setattr("warpedit.tuning.starting.MOST_ADDRESSED", 10)
     new_editor(head, "none").save(tmp_path)
     pooled = Editor.load(tmp_path)
     for editor in (whole, pooled):

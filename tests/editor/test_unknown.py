@@ -7,7 +7,7 @@ import torch
 
 from tests.builders import BASE, PROBES, new_editor, photo, photos, scores
 from warpedit import Editor, WarpeditError
-from warpedit.backbones.loading import read_stock
+from warpedit.encoders.loading import read_stock
 
 STRANGERS = [photo(f"stranger {index}") for index in range(30)]
 HELD_OUT = photos(BASE, 20, first=20)
@@ -159,7 +159,7 @@ def test_a_stock_export_keeps_a_threshold_on_its_logits(tmp_path):
 
 
 def test_pooled_examples_are_stood_for_by_their_class_means(monkeypatch, caplog):
-    monkeypatch.setattr("warpedit.sessions.starting.MOST_ADDRESSED", 10)
+    monkeypatch.setattr("warpedit.tuning.starting.MOST_ADDRESSED", 10)
     editor = new_editor(tune="none")
     editor.calibrate(HELD_OUT)
     assert rejected(editor, flat(photos(BASE, 20, first=50))) < 0.15

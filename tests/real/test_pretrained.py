@@ -13,8 +13,8 @@ import transformers
 
 from tests.real.subsets import thinned
 from warpedit import Editor, fold_model, protect, rotate_model
-from warpedit.backbones.loading import read_stock
 from warpedit.data.sources import read_items
+from warpedit.encoders.loading import read_stock
 
 RESNET = "timm/resnet18.a1_in1k"
 BASE, NEW = ["Kiwi", "Orange", "Oatly-Oat-Milk"], ["Leek", "Ginger"]
@@ -103,7 +103,7 @@ def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
 
 
 def test_distilbert_forgets_less_under_the_trainer(real_data):
-    compare = runpy.run_path(Path(__file__).parents[2] / "recipes" / "banking77.py")["compare"]
+    compare = runpy.run_path(Path(__file__).parents[2] / "recipes/measure/forgetting/banking77.py")["compare"]
     results = compare(real_data / "banking77", old=10, new=2, per_class=5, steps=10)
     assert results["warp"]["old"] > results["unprotected"]["old"]
     assert results["warp"]["new"] >= results["frozen"]["new"]

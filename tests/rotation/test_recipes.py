@@ -20,7 +20,7 @@ def recipe(monkeypatch):
 
 
 def tiny_study(recipe, kind, blocks, folder, monkeypatch):
-    text = recipe("forgetting_text")
+    text = recipe("recipes.measure.forgetting.text")
     monkeypatch.setitem(text.LANGUAGE_MODELS, "tiny", (saved_model(kind, folder / "model"), blocks))
     monkeypatch.setattr(text.Language, "_text", lambda self, name, split: PLAY if name == "new" else PLAY[::-1].upper())
     study = text.Language("tiny", 0, "test", folder, folder)
@@ -29,7 +29,7 @@ def tiny_study(recipe, kind, blocks, folder, monkeypatch):
 
 
 def test_every_method_learns_and_a_sweep_resumes(recipe, tmp_path, monkeypatch):
-    forgetting, log = recipe("forgetting"), tmp_path / "runs.jsonl"
+    forgetting, log = recipe("recipes.measure.forgetting.sweep"), tmp_path / "runs.jsonl"
     study = tiny_study(recipe, "llama", "model.layers", tmp_path, monkeypatch)
     methods = list(forgetting.METHODS)
     for _ in range(2):
@@ -38,7 +38,7 @@ def test_every_method_learns_and_a_sweep_resumes(recipe, tmp_path, monkeypatch):
     assert len(runs) == len(methods)
     assert all(run["new"] < original["new"] and run["own_kl"] > abs(original["own_kl"]) for run in runs)
     assert study.measure(study.tail, 1)["new"] == pytest.approx(original["new"], abs=1e-4)  # no run touched it
-    assert len(recipe("forgetting_report").read(log, "test", [0], 1)["tiny"]) == 1 + len(methods)
+    assert len(recipe("recipes.measure.forgetting.report").read(log, "test", [0], 1)["tiny"]) == 1 + len(methods)
 
 
 @pytest.mark.parametrize(("kind", "blocks"), [("gpt2", "transformer.h"), ("llama", "model.layers")])
@@ -57,7 +57,7 @@ def test_the_shortcuts_measure_what_the_whole_model_would(kind, blocks, recipe, 
 
 
 def test_methods_are_compared_where_they_first_learn_as_much(recipe):
-    at_level = recipe("forgetting_report").at_level
+    at_level = recipe("recipes.measure.forgetting.report").at_level
     points = pd.DataFrame({"new": [5.0, 4.6, 4.2, 4.5], "old": [0.0, 0.1, 0.5, 0.9]})
     assert at_level(points, 4.5, -1).old == pytest.approx(0.2)
     assert at_level(points, 4.1, -1).isna().all()

@@ -8,8 +8,8 @@ import httpx
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.backbones.text_builders import sentences, tiny_sentence_model
 from tests.builders import new_editor, tiny_timm
+from tests.encoders.text_builders import sentences, tiny_sentence_model
 from tests.serve.clients import Gate
 from warpedit import Editor
 from warpedit.serve import listening

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import InferenceClient
 
-from tests.backbones.text_builders import sentences
+from tests.encoders.text_builders import sentences
 from tests.serve.clients import counts, ok, png, refused
 from warpedit import Editor
 

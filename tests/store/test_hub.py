@@ -193,7 +193,7 @@ def test_a_full_cache_loads_offline_with_no_request(hub, monkeypatch, caplog):
 
 def test_a_push_waits_as_a_429_tells_it_and_says_so(hub, monkeypatch, caplog):
     waits, editor = [], one_session("gkeal")
-    monkeypatch.setattr("warpedit.shipping.remote.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("warpedit.export.remote.time", SimpleNamespace(sleep=waits.append))
     hub.limits = {"commit": [{"Retry-After": "1800"}, {"RateLimit": '"api";r=0;t=41'}], "tag": [{"Retry-After": "7"}]}
     assert editor.push_to_hub(SHOP)["sessions"] == [0, 1]
     assert waits == [1800, 42, 7]

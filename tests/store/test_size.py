@@ -14,9 +14,9 @@ from warpedit.classifier.rounding import rounded
 from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
-from warpedit.sessions.change import Change
 from warpedit.store import rows
 from warpedit.store.codec import read_tensors
+from warpedit.tuning.change import Change
 
 
 def size(folder):
@@ -38,7 +38,7 @@ def test_a_change_in_its_small_form_is_close_and_moves_no_frozen_coordinate(shap
 
 
 def test_tuned_layers_are_the_same_from_the_local_copy_the_changes_and_after_pruning(tmp_path, monkeypatch):
-    monkeypatch.setattr("warpedit.sessions.change._SMALL_LAYER", 2**20)  # so that a few changes outweigh the layers
+    monkeypatch.setattr("warpedit.tuning.change._SMALL_LAYER", 2**20)  # so that a few changes outweigh the layers
     editor, work = new_editor(), tmp_path / "work"
     for names in (["mug", "nut"], ["oil"], ["pen"], ["rug"]):
         editor.add(photos(names, 2))

@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.backbones.test_architectures import build
 from tests.builders import BASE, photos, scores
+from tests.encoders.test_architectures import build
 from warpedit import Editor, WarpeditError
 
 

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from tests.backbones.text_builders import sentences, tiny_sentence_model, tiny_sequence_classifier
+from tests.encoders.text_builders import sentences, tiny_sentence_model, tiny_sequence_classifier
 from warpedit import Editor
 
 BASE = ("refund", "card", "transfer")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.backbones.text_builders import sentence, sentences
 from tests.builders import contents
+from tests.encoders.text_builders import sentence, sentences
 from tests.store.hub_standin import Repo
 from tests.text.conftest import BASE, PROBES, write_table
 

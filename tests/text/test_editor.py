@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backbones.text_builders import (
+from tests.builders import scores
+from tests.encoders.text_builders import (
     MAX_LENGTH,
     saved,
     sentence,
@@ -17,12 +18,11 @@ from tests.backbones.text_builders import (
     tiny_text_model,
     tiny_tokenizer,
 )
-from tests.builders import scores
 from tests.text.conftest import BASE, PROBES, write_table
 from warpedit import Editor, WarpeditError
-from warpedit.sessions import plan
-from warpedit.sessions.prefix import WHOLE
-from warpedit.sessions.ragged import is_ragged
+from warpedit.tuning import plan
+from warpedit.tuning.prefix import WHOLE
+from warpedit.tuning.ragged import is_ragged
 
 HEADS = ["logistic", "whitened", "prototype", "gkeal", "appended"]
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.backbones.text_builders import sentence, sentences, tiny_sentence_model
 from tests.builders import scores
+from tests.encoders.text_builders import sentence, sentences, tiny_sentence_model
 from tests.text.conftest import BASE, PROBES
 from warpedit import Editor
 

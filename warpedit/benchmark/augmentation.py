@@ -10,8 +10,8 @@ from torch import Tensor
 
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
-from warpedit.sessions.base import Draw
-from warpedit.sessions.samples import ItemSamples
+from warpedit.tuning.base import Draw
+from warpedit.tuning.samples import ItemSamples
 
 _PAD = 4
 _LEAST_AREA = 0.25

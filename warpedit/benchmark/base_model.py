@@ -7,16 +7,16 @@ import safetensors.torch
 import timm
 import torch
 
-import warpedit.backbones.small_resnets  # noqa: F401  (registers them with timm)
-from warpedit.backbones.backbone import Backbone
-from warpedit.backbones.loading import load_backbone
+import warpedit.encoders.small_resnets  # noqa: F401  (registers them with timm)
 from warpedit.benchmark.augmentation import AUGMENTATIONS
 from warpedit.benchmark.recipe import Recipe
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.loading import load_backbone
 from warpedit.errors import WarpeditError
 from warpedit.records import BaseTraining
-from warpedit.sessions.base import train_base
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import ItemSamples
+from warpedit.tuning.base import train_base
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.samples import ItemSamples
 
 
 def build_backbone(recipe: Recipe) -> Backbone:

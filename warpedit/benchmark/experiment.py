@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpedit.backbones.backbone import Backbone
-from warpedit.backbones.sources import hub_id
 from warpedit.benchmark.protocol import Schedule
 from warpedit.benchmark.recipe import Method, Recipe
 from warpedit.classifier.catalogue import Catalogue
@@ -21,13 +19,15 @@ from warpedit.data.items import Item, Items, checked
 from warpedit.editing.measuring import TestSet, features_of
 from warpedit.editing.start import reference_samples, samples_of, usable, within_backbone
 from warpedit.editing.version import Version, frozen_shares
-from warpedit.sessions.adapting import Adapted, adapt
-from warpedit.sessions.encoder import Cache
-from warpedit.sessions.learning import learn
-from warpedit.sessions.plan import Plan, resolve_tune
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import ItemSamples
-from warpedit.sessions.starting import from_base, from_own_classes
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.sources import hub_id
+from warpedit.tuning.adapting import Adapted, adapt
+from warpedit.tuning.encoder import Cache
+from warpedit.tuning.learning import learn
+from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.samples import ItemSamples
+from warpedit.tuning.starting import from_base, from_own_classes
 
 _BASIS_SETTINGS = {"layers", "basis", "rank", "output_basis", "weighted_basis", "basis_photos", "precision"}
 

@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from warpedit.benchmark.recipe import Recipe
-from warpedit.shipping.card import markdown_text
+from warpedit.export.card import markdown_text
 
 MEASURES = {"accuracy": "All", "base_accuracy": "Base", "novel_accuracy": "Novel", "harmonic_mean": "HM"}
 

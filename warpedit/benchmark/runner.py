@@ -23,11 +23,11 @@ from warpedit.benchmark.results import markdown_table, summarise_draws
 from warpedit.data.items import Item, Items, checked
 from warpedit.errors import WarpeditError
 from warpedit.runtime import choose_device
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import ItemSamples
 from warpedit.store.disk import write_atomically
 from warpedit.store.manifest import MANIFEST
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.samples import ItemSamples
 
 logger = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ _POINTS: WeakKeyDictionary[Block, Tensor] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Constants:
-    """`recipes/unknown.py choose` compares each with its neighbours."""
+    """`recipes/measure/unknown/rejection.py choose` compares each with its neighbours."""
 
     pull: float = 0.48  # the centre is this far from the origin to the mean of the classes
     within: float = 0.8  # the weight of variation within a class, beside the identity

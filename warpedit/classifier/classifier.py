@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from warpedit.backbones.backbone import Backbone
+from warpedit.encoders.backbone import Backbone
 
 
 class Outputs(NamedTuple):

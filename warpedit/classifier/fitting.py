@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from warpedit.backbones.backbone import Backbone
-from warpedit.backbones.text import TextBackbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import GONE, Examples
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.text import TextBackbone
 from warpedit.heads import HEADS, Head
 from warpedit.heads.logistic import LogisticHead
 from warpedit.heads.named import NamedHead, NamesAsExamples

@@ -65,7 +65,7 @@ def _is_new(work: Path, model: str | None, read_only: bool) -> bool:
     if (work / MANIFEST).exists():
         names = [setup.model for setup in Workspace.open(work).manifest.setups]
         if model is not None and model not in names:
-            from warpedit.backbones.sources import hub_id
+            from warpedit.encoders.sources import hub_id
 
             if hub_id(model) not in names:
                 raise WarpeditError(

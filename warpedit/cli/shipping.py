@@ -68,7 +68,7 @@ def pull(
     json: Json = False,
 ) -> None:
     """Download a pushed workspace, or bring an earlier copy of it up to date."""
-    from warpedit.shipping import hub
+    from warpedit.export import hub
 
     if not (work / MANIFEST).exists():
         check_vacant(work)

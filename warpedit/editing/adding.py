@@ -20,8 +20,8 @@ from warpedit.editing.version import Version, frozen_shares
 from warpedit.errors import CheckFailed, WarpeditError, listing
 from warpedit.heads import AppendedHead
 from warpedit.heads.statistics import class_sums
-from warpedit.sessions.encoder import Cache
-from warpedit.sessions.learning import Lesson, learn
+from warpedit.tuning.encoder import Cache
+from warpedit.tuning.learning import Lesson, learn
 
 logger = logging.getLogger(__name__)
 

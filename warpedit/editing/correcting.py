@@ -17,10 +17,10 @@ from warpedit.data.sources import stream_items
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError, listing
-from warpedit.sessions.learning import revise
-from warpedit.sessions.starting import MOST_ADDRESSED
 from warpedit.store.manifest import Action
 from warpedit.store.pruning import example_ids, pruned
+from warpedit.tuning.learning import revise
+from warpedit.tuning.starting import MOST_ADDRESSED
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from warpedit.classifier.snapshot import Snapshot
 from warpedit.data.items import Item, Items, checked
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError
-from warpedit.sessions.encoder import Cache
-from warpedit.sessions.plan import Plan
-from warpedit.sessions.samples import ItemSamples
+from warpedit.tuning.encoder import Cache
+from warpedit.tuning.plan import Plan
+from warpedit.tuning.samples import ItemSamples
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import GONE, ID_LENGTH, Example
 from warpedit.classifier.snapshot import Snapshot
@@ -13,15 +12,16 @@ from warpedit.data.items import Item, Items, digest_of
 from warpedit.editing.calibrating import carried_over
 from warpedit.editing.start import Method, reference_samples, resolve_method, usable
 from warpedit.editing.version import Version, started
+from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError, listing
 from warpedit.heads import AppendedHead
 from warpedit.progress import track
-from warpedit.sessions.change import Change
-from warpedit.sessions.learning import learn, revise
-from warpedit.sessions.plan import Plan
-from warpedit.sessions.samples import ItemSamples
-from warpedit.sessions.starting import from_base, from_own_classes, own_labels
 from warpedit.store.origin import Origin
+from warpedit.tuning.change import Change
+from warpedit.tuning.learning import learn, revise
+from warpedit.tuning.plan import Plan
+from warpedit.tuning.samples import ItemSamples
+from warpedit.tuning.starting import from_base, from_own_classes, own_labels
 
 logger = logging.getLogger(__name__)
 

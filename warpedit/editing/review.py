@@ -12,9 +12,9 @@ from warpedit.data.items import NOUNS, Items
 from warpedit.editing.measuring import TestSet, best_rows, features_of
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
-from warpedit.sessions.encoder import Cache
-from warpedit.shipping.report import Measured, Miss, WeakClass, render_report
-from warpedit.shipping.staging import write_page
+from warpedit.export.report import Measured, Miss, WeakClass, render_report
+from warpedit.export.staging import write_page
+from warpedit.tuning.encoder import Cache
 
 _WEAKEST = 8
 _THUMBNAILS = 4

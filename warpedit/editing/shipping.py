@@ -12,11 +12,11 @@ from warpedit.classifier.snapshot import Snapshot
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError, listing
-from warpedit.shipping import hub
-from warpedit.shipping.card import write_card
-from warpedit.shipping.export import export as write_export
-from warpedit.shipping.export import write_stock
-from warpedit.shipping.shipment import Shipment
+from warpedit.export import hub
+from warpedit.export.card import write_card
+from warpedit.export.formats import export as write_export
+from warpedit.export.formats import write_stock
+from warpedit.export.shipment import Shipment
 from warpedit.store.manifest import Accuracy, Manifest
 
 logger = logging.getLogger(__name__)

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.fitting import HeadSpec
 from warpedit.classifier.snapshot import Snapshot
 from warpedit.data.items import Items, checked, distinct
 from warpedit.editing.version import Version
+from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
 from warpedit.heads import USUAL_HEADS
 from warpedit.heads.appended import MOST_REFERENCES
 from warpedit.locations import is_hub_id
 from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning
-from warpedit.sessions.adapting import Adapted, adapt
-from warpedit.sessions.plan import Plan, resolve_tune
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.samples import ItemSamples
-from warpedit.sessions.starting import from_base, from_own_classes, own_labels, train_on_base
+from warpedit.tuning.adapting import Adapted, adapt
+from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.samples import ItemSamples
+from warpedit.tuning.starting import from_base, from_own_classes, own_labels, train_on_base
 
 logger = logging.getLogger(__name__)
 

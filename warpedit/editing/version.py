@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.snapshot import Snapshot, Spaces
+from warpedit.encoders.backbone import Backbone
 from warpedit.rotation.summary import summarise
-from warpedit.sessions.change import Change
-from warpedit.sessions.plan import Plan
-from warpedit.sessions.processes import Processes
 from warpedit.store.codec import layer_tensors, to_bytes
 from warpedit.store.files import Files
 from warpedit.store.index import Index, read_index
@@ -20,6 +17,9 @@ from warpedit.store.origin import Origin, shown
 from warpedit.store.reading import read_snapshot
 from warpedit.store.workspace import Workspace, locked
 from warpedit.store.writing import put_snapshot
+from warpedit.tuning.change import Change
+from warpedit.tuning.plan import Plan
+from warpedit.tuning.processes import Processes
 
 _SHARES = ("frozen_share", "frozen_of_freezable", "frozen_by_layer")
 

@@ -23,7 +23,7 @@ _RIVALS = 3  # for each example that is left out, the added classes that are fit
 
 @dataclass(frozen=True)
 class Constants:
-    """`recipes/own_classes.py choose` compares each with its neighbours. Leads are in typical margins."""
+    """`recipes/measure/photos/own_classes.py choose` compares each with its neighbours. Leads are in margins."""
 
     shared: float = 0.8  # how much of what the head ignores in the examples all inputs are taken to have
     within: float = 0.4  # the weight of variation within a class, beside the identity

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from warpedit.heads.whitened import WhitenedHead
 
-# `recipes/text_sessions.py choose` compares other values of these three, on held-out training sentences.
+# `recipes/measure/text/sessions.py choose` compares other values of these three, on held-out training sentences.
 _SHRINKAGE = 0.7
 _SHARPNESS = 10.0  # the factor on the whitened cosines that the regression starts from
 _RIDGE = 0.1

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from warpedit.heads.head import Head, linear
 from warpedit.heads.whitened import WhitenedHead
 
-_LEAST_AGREEMENT = 0.3  # a cosine; `recipes/text_sessions.py choose` compares others
+_LEAST_AGREEMENT = 0.3  # a cosine; `recipes/measure/text/sessions.py choose` compares others
 
 
 @dataclass(frozen=True)
 class Prior:
-    """`recipes/class_names.py choose` compares each with its neighbours."""
+    """`recipes/measure/photos/class_names.py choose` compares each with its neighbours."""
 
     weight: float = 5.0
     fade: float = 0.6

@@ -13,8 +13,8 @@ from warpedit.classifier.snapshot import Spaces
 from warpedit.errors import WarpeditError
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import Layer
-from warpedit.sessions.protection import with_mask
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.protection import with_mask
 
 Tensors = Mapping[str, Tensor]
 

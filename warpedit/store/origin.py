@@ -7,18 +7,18 @@ from importlib.metadata import version
 from typing import Any, Self
 
 import warpedit
-from warpedit.backbones.backbone import Backbone
-from warpedit.backbones.loading import unpack
 from warpedit.classifier.fitting import HeadSpec
 from warpedit.classifier.snapshot import Snapshot, Spaces
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.loading import unpack
 from warpedit.errors import WarpeditError
 from warpedit.lazy import Lazy
 from warpedit.rotation.views import Layer, as_layer, weight_attribute
-from warpedit.sessions.plan import Plan, resolve_tune
-from warpedit.sessions.processes import Processes
 from warpedit.store.codec import bases_from, basis_tensors, put_tensors, read_tensors
 from warpedit.store.manifest import Setup, TunedLayer
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.processes import Processes
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Origin:
             files.verified(setup.bases)
         backbone = unpack(setup.library, files.read_json(setup.description), files.read(setup.weights))
         if setup.text_tower:
-            from warpedit.backbones.text_towers import TextTower
+            from warpedit.encoders.text_towers import TextTower
 
             backbone.text_tower = TextTower(partial(files.read, setup.text_tower))
         names, head = [_find_layer(backbone, one) for one in setup.layers], HeadSpec(setup.head, setup.head_options)

@@ -7,17 +7,15 @@ from functools import partial
 import safetensors.torch
 import torch
 
-from warpedit.backbones.backbone import Backbone
 from warpedit.classifier.catalogue import Catalogue
 from warpedit.classifier.examples import Block, Examples, Pool
 from warpedit.classifier.snapshot import Snapshot, Spaces
 from warpedit.classifier.unknown import detector_from
+from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
 from warpedit.heads import AppendedHead, Head, readout_from
 from warpedit.lazy import Lazy
 from warpedit.runtime import device_of
-from warpedit.sessions.change import Change
-from warpedit.sessions.twins import twin
 from warpedit.store import format1
 from warpedit.store.codec import block_from, masked, read_tensors, weights_from
 from warpedit.store.index import Index, PoolFiles, read_catalogue, read_hashes
@@ -25,6 +23,8 @@ from warpedit.store.manifest import Session
 from warpedit.store.origin import Origin
 from warpedit.store.rows import part, read_rows
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.change import Change
+from warpedit.tuning.twins import twin
 
 
 def read_snapshot(

@@ -19,12 +19,12 @@ from warpedit.errors import WarpeditError
 from warpedit.heads import readout_from
 from warpedit.lazy import Lazy
 from warpedit.records import ClassEntry, Record, TuneMode, Tuning
-from warpedit.sessions.plan import Plan, resolve_tune
-from warpedit.sessions.processes import Processes
-from warpedit.sessions.twins import layer_in, twin
 from warpedit.store import codec
 from warpedit.store.disk import write_atomically
 from warpedit.store.rows import part
+from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.twins import layer_in, twin
 
 _FILE = "trainer.safetensors"
 

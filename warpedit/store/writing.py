@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from warpedit.classifier.examples import Block, Pool
 from warpedit.classifier.snapshot import Snapshot
 from warpedit.heads import AppendedHead
-from warpedit.sessions.change import Change
 from warpedit.store.codec import block_tensors, mask_tensors, put_tensors
 from warpedit.store.index import Index, PoolFiles
 from warpedit.store.rows import classifier_tensors, put_rows
 from warpedit.store.workspace import Workspace
+from warpedit.tuning.change import Change
 
 
 def put_snapshot(

@@ -1,0 +1,1 @@
+"""Learning against forgetting, in fine-tuning."""

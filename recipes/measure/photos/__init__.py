@@ -1,0 +1,1 @@
+"""Accuracy on photos, and the choice of the heads' constants."""

@@ -1,0 +1,1 @@
+"""What "unknown" rejects, and what finding in a library finds."""

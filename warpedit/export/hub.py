@@ -1,0 +1,206 @@
+"""Workspaces on the Hub: the export at the root, the state in a subfolder, a commit and a tag a session."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, try_to_load_from_cache
+
+from warpedit.errors import WarpeditError
+from warpedit.export.card_edits import with_edits
+from warpedit.export.remote import MANIFEST_PATH, STATE_PATH, Remote, status_of
+from warpedit.export.staging import EXPORTED, files_in
+from warpedit.progress import track
+from warpedit.store.files import Files
+from warpedit.store.manifest import STORED_NAME, Manifest
+from warpedit.store.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+_A_MODEL = re.compile(
+    r"config\.json|.*\.(safetensors|bin|pth?|pt2|pte|ckpt|tar|onnx|gguf|h5|keras|pb|tflite|msgpack|npz|ot|pkl|joblib|"
+    r"skops|mlmodel|pdparams|nemo)",
+    re.IGNORECASE,
+)
+_VECTORS = ("examples-", "heldout-", "pool-", "head-")  # the state files that hold examples' features
+
+
+@dataclass
+class _Head:
+    """The repo's last commit."""
+
+    commit: str | None
+    files: set[str]
+    manifest: Manifest | None
+    notes: dict[str, Any]
+
+
+def push(
+    workspace: Workspace,
+    repo: str,
+    private: bool,
+    write_root: Callable[[int, Path], None],
+    sessions: list[int],
+    model_only: bool,
+) -> dict[str, Any]:
+    """Upload those of `sessions` that the repo lacks. `write_root(session, folder)` writes that session's export.
+
+    Every step first looks at what the repo holds, so a push that failed anywhere can simply be run again.
+    """
+    advice = " With --last-only, one commit holds all the sessions." if len(sessions) > 1 else ""
+    remote, local = Remote(repo, advice), workspace.manifest
+    with remote.talking("The push stopped. Nothing is lost: run it again"):
+        url = remote.ask(remote.api.create_repo, private=private, exist_ok=True)
+        info = remote.info("main")
+        is_private = (info or remote.ask(remote.api.repo_info)).private
+        if private and is_private is False:
+            raise WarpeditError(f"{repo} is public. Pass --public to push there, or name a private repo.")
+        if is_private and not private:
+            logger.warning("%s is private and stays so. Change that in its settings on the Hub.", repo)
+        head = _head(remote, info.sha) if info else _Head(None, set(), None, {})
+        last = _last_session(repo, head, local, model_only)
+        new = [number for number in sessions if number > last]
+        untagged = _check_tags(remote, local, last, new)
+        pruned = head.manifest is not None and head.manifest.kept[0] < local.kept[0]
+        if new and not (private or is_private or model_only) and any(n.startswith(_VECTORS) for n in local.files()):
+            logger.warning(
+                "%s is public, and the state holds the examples' vectors, which can show what they were. "
+                "To publish the model without them, push with --model-only, to another repo.",
+                repo,
+            )
+
+        if untagged:  # an earlier push stopped between this commit and its tag
+            remote.ask(remote.api.create_tag, tag=_tag(last), revision=head.commit)
+        card = remote.card(head.commit) if head.commit and new else ""
+        unedited = remote.card(remote.info(_tag(last)).sha) if card and last >= 0 else ""
+        for number in track(new, "Pushing sessions"):
+            with tempfile.TemporaryDirectory(prefix="warpedit-") as name:
+                write_root(number, root := Path(name))
+                card = unedited = with_edits((root / "README.md").read_text(encoding="utf-8"), card, unedited)
+                export = files_in(root) | {"README.md": card.encode()}
+                message = f"Session {number}: {local.sessions[number].action}"
+                _commit(remote, head, message, export, None if model_only else workspace, number)
+            remote.ask(remote.api.create_tag, tag=_tag(number), revision=head.commit)
+        if pruned and not new:
+            _commit(remote, head, f"Prune the sessions before {local.kept[0]}", {}, workspace, last)
+        if pruned:
+            logger.warning("The earlier commits of %s still hold the pruned sessions. A new repo would not.", repo)
+    return {"repo": repo, "url": str(url), "sessions": [last] * untagged + new, "tag": _tag(workspace.current.number)}
+
+
+def pull(repo: str, revision: str | None) -> Workspace:
+    """The workspace at `revision`, with each file checked against the manifest. Offline, it is the cached one."""
+    remote, files, revision = Remote(repo), Files(), revision or "main"
+    with remote.talking(f"No such folder: {repo}. It could not be pulled from the Hub either"):
+        commit, online = _resolved(remote, revision)
+        manifest = remote.manifest(commit)
+        if manifest is None:
+            cause = "holds a model without its state" if remote.notes(commit) else "was not pushed by warpedit"
+            raise WarpeditError(f"{repo} {cause}. To start from it, use `init --model`.")
+        for name, stored in track(manifest.files().items(), "Pulling"):
+            path = remote.download(STATE_PATH + name, commit)
+            role, suffix = name.partition("-")[0], name.partition(".")[2]
+            if not path or path.stat().st_size != stored.size or files.put(role, suffix, path.read_bytes()) != stored:
+                raise WarpeditError(f"{STATE_PATH}{name} in {repo} is missing or damaged.")
+        if online:  # a download by name makes the cache remember that name's commit, which is now whole
+            remote.download(MANIFEST_PATH, revision)
+    return Workspace(manifest, files)
+
+
+def _resolved(remote: Remote, revision: str) -> tuple[str, bool]:
+    """The commit, and whether the Hub named it. Given a name, the client would use a stale cache on any error."""
+    try:
+        info = remote.info(revision)
+    except Exception as error:
+        cached = try_to_load_from_cache(remote.repo, MANIFEST_PATH, revision=revision)
+        if status_of(error) or not isinstance(cached, str):
+            raise
+        logger.warning("The Hub is out of reach, so %s comes from the cache, and may be out of date.", remote.repo)
+        return Path(cached).parents[1].name, False
+    if info is None:
+        raise WarpeditError(f"{remote.repo} has no revision {revision!r}. Tags look like 'session-2'.")
+    return info.sha, True
+
+
+def _head(remote: Remote, commit: str) -> _Head:
+    files = set(remote.ask(remote.api.list_repo_files, revision=commit))
+    manifest = remote.manifest(commit) if MANIFEST_PATH in files else None
+    return _Head(commit, files, manifest, remote.notes(commit) if "config.json" in files else {})
+
+
+def _position(manifest: Manifest | None, notes: dict[str, Any]) -> tuple[Any, Any]:
+    """The number and the id of a commit's session."""
+    if manifest:
+        return manifest.sessions[-1].number, manifest.sessions[-1].id
+    return notes.get("session"), notes.get("session_id")
+
+
+def _last_session(repo: str, head: _Head, local: Manifest, model_only: bool) -> int:
+    """The last of our sessions that the repo holds, or −1. A repo that this push must not touch is refused."""
+    number, identity = _position(head.manifest, head.notes)
+    if identity is None:
+        if found := sorted(filter(_A_MODEL.fullmatch, head.files)):
+            raise WarpeditError(
+                f"{repo} holds another model ({found[0]}), which a push would replace. Name a new repo."
+            )
+        return -1
+    if model_only and head.manifest:
+        raise WarpeditError(
+            f"{repo} already holds a workspace's state, and its commits would keep that. Name a new repo for "
+            "--model-only."
+        )
+    if (number, identity) not in [(session.number, session.id) for session in local.sessions]:
+        mend = "Pull it, or name" if head.manifest else "Name"
+        raise WarpeditError(f"{repo} holds sessions that this workspace lacks. {mend} a new repo.")
+    if not (model_only or head.manifest):
+        raise WarpeditError(f"{repo} holds the model without its state. Pass --model-only, or name a new repo.")
+    if head.manifest and head.manifest.kept[0] > local.kept[0]:
+        raise WarpeditError(
+            f"{repo} has been pruned, and this push would bring back what was dropped. Prune this workspace with "
+            f"--keep {len(local.sessions) - head.manifest.kept[0]} first."
+        )
+    return number
+
+
+def _check_tags(remote: Remote, local: Manifest, last: int, new: list[int]) -> bool:
+    """Refuse a tag that is in the way. Returns whether the repo's last session lacks its own."""
+    tagged = remote.info(_tag(last)) if last >= 0 else None
+    wrong = [number for number in new if remote.info(_tag(number))]
+    if tagged:
+        manifest = remote.manifest(tagged.sha)
+        if _position(manifest, {} if manifest else remote.notes(tagged.sha)) != (last, local.sessions[last].id):
+            wrong.append(last)
+    if wrong:
+        raise WarpeditError(f"The tag {_tag(min(wrong))} in {remote.repo} holds other content. Name a new repo.")
+    return last >= 0 and not tagged
+
+
+def _commit(
+    remote: Remote, head: _Head, message: str, export: dict[str, Any], workspace: Workspace | None, number: int
+) -> None:
+    """Move `head` on to this export, if there is one, and the workspace's state after session `number`.
+
+    Files are listed from the manifest and a fresh export, never from the workspace's folder, so nothing stray or
+    local goes up. Only what warpedit wrote is deleted.
+    """
+    sources = dict(export)
+    stale = set(filter(EXPORTED.fullmatch, head.files)) if export and head.notes.get("format") == "stock" else set()
+    if workspace:
+        manifest = workspace.manifest.up_to(number)
+        state = {STATE_PATH + name: stored for name, stored in manifest.files().items()}
+        sources |= {path: workspace.files.verified(one) for path, one in state.items() if path not in head.files}
+        sources[MANIFEST_PATH] = manifest.to_bytes()
+        stale |= {path for path in head.files - state.keys() if re.fullmatch(STATE_PATH + STORED_NAME, path)}
+    stale -= sources.keys()
+    operations = [*map(CommitOperationAdd, sources, sources.values()), *map(CommitOperationDelete, sorted(stale))]
+    commit = remote.ask(remote.api.create_commit, operations, commit_message=message, parent_commit=head.commit)
+    head.commit, head.files = commit.oid, (head.files - stale) | sources.keys()
+    head.notes = {"format": "stock"} if "config.json" in export else {}
+
+
+def _tag(number: int) -> str:
+    return f"session-{number}"

@@ -1,0 +1,143 @@
+"""What is decided once for all sessions: the head, the tuned layers, the frozen prefix and the precision."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self, get_args
+
+from torch import Tensor, nn
+
+from warpedit.classifier.fitting import HeadSpec
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.text import TextBackbone
+from warpedit.errors import WarpeditError
+from warpedit.heads import HEADS
+from warpedit.lazy import Lazy
+from warpedit.records import TuneMode, Tuning
+from warpedit.rotation.basis import check_basis_memory
+from warpedit.rotation.batches import Batch
+from warpedit.rotation.selection import select_layers
+from warpedit.rotation.views import Layer
+from warpedit.runtime import has_native_bf16, too_small_for_bf16
+from warpedit.tuning.encoder import Cache, Encoder, batch_size_for
+from warpedit.tuning.prefix import WHOLE, Prefix, Split, find_split
+from warpedit.tuning.processes import Processes
+from warpedit.tuning.ragged import RaggedPrefix, find_ragged_split, is_ragged
+from warpedit.tuning.twins import layer_in, twin
+
+logger = logging.getLogger(__name__)
+
+# The photo, a close crop and a mirrored wide one. Each further view costs a pass through all the frozen blocks.
+_TRANSFORMER_VIEWS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    head: HeadSpec
+    tune: str
+    tuning: Tuning
+    layers: Sequence[str]  # the tuned modules' names
+    processes: Processes
+    compact: bool  # whether a session's change is cut down to the small form that a workspace stores
+    batch_size: int
+    split: Lazy[Split]
+
+    @classmethod
+    def make(
+        cls,
+        model: nn.Module,
+        example: Tensor,
+        head: HeadSpec,
+        tune: str,
+        tuning: Tuning,
+        processes: Processes,
+        *,
+        compact: bool = True,
+        layers: Sequence[str] | None = None,
+    ) -> Self:
+        """Refuses what cannot work. `example` is a batch of one input, and `layers` are those chosen earlier."""
+        example = example.to(processes.device)
+        if isinstance(model, TextBackbone) and model.static and tune != "none":
+            if tune == "full" or tuning.layers != "auto":
+                raise WarpeditError("Static embeddings have no layer to tune or train. Leave those options out.")
+            tune = "none"
+        if layers is None:
+            if tuning.views is None and head.name != "appended" and _is_image_transformer(model):
+                tuning = tuning.model_copy(update={"views": _TRANSFORMER_VIEWS})
+            if tuning.precision == "auto" and too_small_for_bf16(example):
+                tuning = tuning.model_copy(update={"precision": "float32"})
+            layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
+
+        def split() -> Split:
+            if not layers:
+                return WHOLE
+            own = twin(model)
+            weights = [layer_in(own, name).weight for name in layers]
+            if isinstance(own, TextBackbone):
+                return find_ragged_split(own, weights, processes.device)
+            return find_split(own, weights, example)
+
+        return cls(head, tune, tuning, layers, processes, compact, batch_size_for(example[0]), Lazy(split))
+
+    @property
+    def bf16(self) -> bool:
+        # A frozen backbone promises the same scores however inputs are batched, which bf16 would blur.
+        automatic = self.tuning.precision == "auto" and self.tune != "none" and has_native_bf16(self.processes.device)
+        return automatic or self.tuning.precision == "bf16"
+
+    @property
+    def views(self) -> int:
+        """Of each photo that the head counts."""
+        return min(self.head.kind.views, self.tuning.views or self.head.kind.views)
+
+    def layers_in(self, model: nn.Module) -> list[Layer]:
+        return [layer_in(model, name) for name in self.layers]
+
+    def weights_in(self, model: nn.Module) -> dict[str, Tensor]:
+        return {layer.name: layer.weight for layer in self.layers_in(model)}
+
+    def reader(self, model: nn.Module, cache: Cache | None = None, *, exact: bool = False) -> Encoder:
+        """Leaves `model` alone. `exact` is float32, whatever the tuning uses. Without `cache`, nothing is kept."""
+        bf16 = self.bf16 and not exact
+        if cache is None:
+            return Encoder(Prefix(model, WHOLE), self.processes, self.batch_size, bf16, None, None, self.tuning.turned)
+        return self._encoder(twin(model) if self.layers else model, cache, bf16, cache.features(model, bf16))
+
+    def tuner(self, model: nn.Module, cache: Cache) -> Encoder:
+        """Over a twin of `model` whose tuned weights are its own to change."""
+        return self._encoder(twin(model, self.weights_in(model)), cache, self.bf16, None)
+
+    def _encoder(self, model: nn.Module, cache: Cache, bf16: bool, known: dict[str, Tensor] | None) -> Encoder:
+        split = self.split()
+        memo = None if split == WHOLE else cache.memo(split, bf16)
+        prefix = (RaggedPrefix if is_ragged(split) else Prefix)(model, split)
+        return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known, self.tuning.turned)
+
+
+def resolve_tune(head: str, tune: str | None) -> str:
+    if head not in HEADS:
+        choices = ", ".join(name for name in HEADS if name != "appended")
+        raise WarpeditError(f"There is no head {head!r}. Choose from {choices}.")
+    if tune is not None and tune not in get_args(TuneMode):
+        raise WarpeditError(f"tune is {tune!r}. Choose warp, none or full.")
+    if not HEADS[head].tunable and tune not in (None, "none"):
+        raise WarpeditError(f"The {head} head is exact only on a frozen backbone. Use --tune none, or another head.")
+    return tune or ("warp" if HEADS[head].tunable and head != "appended" else "none")
+
+
+def _is_image_transformer(model: nn.Module) -> bool:
+    """Some convolutional networks have attention too, but they normalise by batch."""
+    kinds = {type(module).__name__ for module in model.modules()}
+    attends, by_batch = (any(part in kind for kind in kinds) for part in ("Attention", "BatchNorm"))
+    return isinstance(model, Backbone) and model.kind == "image" and attends and not by_batch
+
+
+def _choose_layers(model: nn.Module, example: Tensor, tune: str, tuning: Tuning) -> tuple[list[str], Tuning]:
+    selection = select_layers(model, tuning.layers, Batch((example,), {}, None))
+    for name, reason in selection.skipped.items():
+        logger.info("Not tuning %s: %s", name, reason)
+    if tune == "warp":
+        tuning = tuning.sized_for(sum(layer.view.size for layer in selection.layers))
+        if tuning.basis == "rotated":
+            check_basis_memory(selection.layers, tuning.rank, tuning.output_basis)
+    return [layer.name for layer in selection.layers], tuning
