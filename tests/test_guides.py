@@ -12,7 +12,7 @@ from warpedit import Editor
 from warpedit.heads import HEADS
 
 ROOT = Path(__file__).parents[1]
-LAST_WORDS = {"keep-classes": "Saved as session 1", "catalogue": "'name': 'oil'", "research": "'count': 40"}
+LAST_WORDS = {"add-classes": "Saved as session 1", "customers": "'name': 'oil'", "papers": "'count': 40"}
 
 
 @pytest.mark.parametrize("guide", LAST_WORDS)
@@ -27,7 +27,7 @@ def test_a_guide_runs(guide, hub, cli, folders, model_folder, tmp_path, monkeypa
     photo("mug", 50).save(tmp_path / "photo.jpg")
     monkeypatch.chdir(tmp_path)
     names, said = {}, ""
-    text = (ROOT / "docs" / f"guide-{guide}.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "guides" / f"{guide}.md").read_text(encoding="utf-8")
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, names)
@@ -40,7 +40,7 @@ def test_a_guide_runs(guide, hub, cli, folders, model_folder, tmp_path, monkeypa
     assert LAST_WORDS[guide] in said
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
@@ -51,7 +51,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_head_in_the_developers_page_works(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "development.md").read_text("utf-8"), re.DOTALL)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/explanation/development.md").read_text("utf-8"), re.DOTALL
+    )
     exec(code, names := {"__name__": __name__})
     monkeypatch.setitem(HEADS, "nearest", names["NearestMean"])
     editor = new_editor("nearest")

@@ -26,7 +26,7 @@ def saved_model(kind, folder):
 def test_the_guide_goes_from_a_stock_model_to_a_protected_fine_tune(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("new.txt").write_text(PLAY[:3000])
-    page = (ROOT / "docs" / "guide-finetune.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "guides" / "finetune.md").read_text(encoding="utf-8")
     page = page.replace("distilbert/distilgpt2", saved_model("gpt2", "stock"))
     first, second = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     added = [line for line in first.splitlines() if re.search(r"warpedit|\bold|protect|rotat", line)]

@@ -14,7 +14,7 @@ from tests.encoders.text_builders import sentence, sentences
 from tests.store.hub_standin import Repo
 from tests.text.conftest import BASE, PROBES, write_table
 
-GUIDE = Path(__file__).parents[2] / "docs" / "guide-text.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "text.md"
 
 
 @pytest.fixture
