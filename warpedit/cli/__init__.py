@@ -4,11 +4,12 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import typer
 
 from warpedit.cli import changing, correcting, predicting, reading, research, serving, shipping, starting
-from warpedit.cli.output import show_error, showing_logs
+from warpedit.cli.output import show_error, showing_logs, with_flags
 from warpedit.errors import WarpeditError
 
 app = typer.Typer(
@@ -57,10 +58,18 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot encode must not end a command
         sys.stdout.reconfigure(errors="backslashreplace")
+    running = next(iter(sys.argv[1:] if arguments is None else arguments), None)
+
+    def reword(message: str) -> str:
+        if "`" not in message:
+            return message
+        group: Any = typer.main.get_command(app)
+        return with_flags(message, group.commands, running)
+
     try:
-        with showing_logs(), warnings.catch_warnings():
+        with showing_logs(reword), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Image size")  # Pillow's limit, where ours is the one that holds
             app(arguments, prog_name="warpedit")
     except (WarpeditError, OSError) as error:
-        show_error(error)
+        show_error(error, reword)
         raise SystemExit(1) from None

@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
@@ -16,6 +16,8 @@ from rich.table import Table
 
 # Control characters but newline, lone surrogates, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+# A Python argument in a message, as `name` or `name=value`. The first branch passes over a listed line of users' text.
+_ARGUMENT = re.compile(r"""^ .*|`(?P<name>[a-z][a-z0-9_]*)(?:=["']?(?P<value>[^`"']+)["']?)?`""", re.MULTILINE)
 _SECONDS_BETWEEN_LINES = 5
 _MOST_LAID_OUT = 200  # rows; rich takes seconds over thousands
 
@@ -70,8 +72,52 @@ def _lay_out(headers: Sequence[str], cells: list[list[str]]) -> None:
     _console().print(table)
 
 
-def show_error(error: Exception) -> None:
-    text = str(error)
+def with_flags(message: str, commands: Mapping[str, Any], running: str | None) -> str:
+    """A library's message in the command line's terms.
+
+    The library names Python arguments in backticks. Here `max_drop` becomes --max-drop, `format="onnx"` becomes
+    --format onnx, and `empty=True` becomes --empty. Anything else in backticks stays as it is.
+
+    Args:
+        message: An error or a warning.
+        commands: The click commands, by name.
+        running: The command that was called. Its arguments come first, then commands' names, then others' flags.
+    """
+    spellings: dict[str, str] = {}
+    for command in commands.values():
+        spellings |= _spellings(command, "option")
+    for name in commands:
+        spellings.pop(name, None)
+    if running in commands:
+        spellings |= _spellings(commands[running], "argument")
+        spellings |= _spellings(commands[running], "option")
+
+    def spell(match: re.Match[str]) -> str:
+        spelling = spellings.get(match["name"])
+        if spelling is None or match["value"] == "False":
+            return match[0]
+        return spelling if match["value"] in (None, "True") else f"{spelling} {match['value']}"
+
+    return _ARGUMENT.sub(spell, message)
+
+
+def _spellings(command: Any, kind: str) -> dict[str, str]:
+    """How a command's options, or its positional arguments, are typed, by their Python names."""
+    spellings = {}
+    for parameter in command.params:
+        if parameter.param_type_name != kind:
+            continue
+        if kind == "argument":
+            spellings[parameter.name] = (parameter.metavar or parameter.name.upper()).strip("[].")
+        else:
+            flag = max(parameter.opts, key=len)
+            spellings[parameter.name] = flag
+            spellings[flag.removeprefix("--").replace("-", "_")] = flag
+    return spellings
+
+
+def show_error(error: Exception, reword: Callable[[str], str] = str) -> None:
+    text = reword(str(error))
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     _console(stderr=True).print(inert(f"Error: {text}"), style="red", soft_wrap=True)
@@ -84,8 +130,9 @@ def percent(share: float | None) -> str:
 class _Handler(logging.Handler):
     """A progress bar on a terminal, and a line every few seconds anywhere else."""
 
-    def __init__(self) -> None:
+    def __init__(self, reword: Callable[[str], str]) -> None:
         super().__init__()
+        self.reword = reword
         self.console = _console(stderr=True)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self.bar = Progress(*columns, console=self.console, transient=True, redirect_stdout=False)
@@ -96,9 +143,9 @@ class _Handler(logging.Handler):
         if progress := getattr(record, "progress", None):
             self._advance(record, *progress)
         elif record.levelno >= logging.WARNING:
-            self.console.print(inert(f"Warning: {record.getMessage()}"), style="yellow", soft_wrap=True)
+            self.console.print(inert(f"Warning: {self.reword(record.getMessage())}"), style="yellow", soft_wrap=True)
         elif record.levelno >= logging.INFO:
-            self.console.print(inert(record.getMessage()), soft_wrap=True)
+            self.console.print(inert(self.reword(record.getMessage())), soft_wrap=True)
 
     def _advance(self, record: logging.LogRecord, task: str, done: int, total: int | None) -> None:
         if not self.console.is_terminal:
@@ -117,8 +164,9 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def showing_logs() -> Iterator[None]:
-    logger, handler = logging.getLogger("warpedit"), _Handler()
+def showing_logs(reword: Callable[[str], str] = str) -> Iterator[None]:
+    logger = logging.getLogger("warpedit")
+    handler = _Handler(reword)
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG)
