@@ -5,7 +5,7 @@ import posixpath
 import tarfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -65,6 +65,20 @@ class _Packed(Folder):
 
     def _entries(self) -> Iterator[tuple[str, bool]]:
         return ((name, isinstance(entry, dict)) for name, entry in self._tree.items())
+
+
+class _Loose(_Packed):
+    """The top of a tree that has no path of its own."""
+
+    def path_of(self, name: str) -> str:
+        return name
+
+
+def folder_of(files: Mapping[str, bytes], origin: str) -> Folder:
+    contents = _Contents(origin)
+    for name, data in files.items():
+        contents.add(contents.admit(name, len(data)), data)
+    return _Loose(origin, contents.tree, bytes, None)
 
 
 def is_archive(name: str) -> bool:

@@ -8,10 +8,11 @@ from itertools import chain, islice
 from typing import Any
 
 from warpedit.data import arrow
-from warpedit.data.archives import is_archive
+from warpedit.data.archives import folder_of, is_archive
 from warpedit.data.documents import are_columns, frame_table, rows_of_columns
 from warpedit.data.inputs import exists, is_path, is_single, read_inputs, read_open_file, read_path
 from warpedit.data.items import NOUNS, Item, Items, class_name
+from warpedit.data.layout import read_folder
 from warpedit.data.places import suffix_of
 from warpedit.data.request import Columns, Found, Reading, Request
 from warpedit.data.splits import HELD_OUT_SPLITS, TRAINING_SPLITS
@@ -75,6 +76,13 @@ def stream_items(data: Any, columns: Columns | None = None, *, kind: str = "imag
     reading = read_path(paths[0], request) if is_lone else _read(data, request)
     where = os.fspath(paths[0]) if is_lone else IN_MEMORY
     return _reporting(reading.found, f"No {NOUNS[kind]}s found in {where}." if paths else None)
+
+
+def read_files(files: Mapping[str, bytes], kind: str = "image") -> Items:
+    """Labelled inputs from files in memory, by their relative paths. They are read as a zip of them would be."""
+    folder = folder_of(files, "the folder")
+    found = list(read_folder(folder, Request(Columns(), kind, True, TRAINING_SPLITS)).found)
+    return Items([one for one in found if isinstance(one, Item)], [one for one in found if isinstance(one, str)])
 
 
 def _reporting(found: Iterable[Found], if_none: str | None) -> Iterator[Item]:
