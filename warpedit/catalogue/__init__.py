@@ -1,0 +1,1 @@
+"""Classes, their examples and the classifier that they give, from vectors alone."""

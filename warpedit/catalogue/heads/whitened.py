@@ -1,0 +1,181 @@
+"""Cosine similarity to centred class means, in the space where variation within a class is white."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from warpedit.catalogue.heads.head import COSINE_SCALE, Head, Objective, Readout
+from warpedit.catalogue.heads.statistics import (
+    Array,
+    Precision,
+    chunks,
+    class_sums,
+    fit_scale,
+    grown,
+    one_hot,
+    summed_into,
+    trace,
+    validation_split,
+    with_rows,
+)
+
+_SHRINKAGES = (0.2, 0.1, 0.4, 0.7)  # the usual one first
+# A mean of n photos is longer than the true mean by its sampling noise, which holds few-shot classes back.
+# Taking all of that off would overshoot, because their direction is noisier too.
+_NOISE_CORRECTION = 0.35
+
+
+class _Geometry(NamedTuple):
+    centre: Array  # g
+    precision: Precision  # P
+    weight: float  # of the scatter in the covariance that P inverts
+    pulled: Array  # P(μ_c − g): (classes, width)
+    squares: Array  # (μ_c − g)ᵀ P (μ_c − g)
+    noise: float  # the square that one example's deviation has on average
+
+
+@dataclass(frozen=True, eq=False)
+class WhitenedHead(Head):
+    """Row c is P(μ_c − g) / √((μ_c − g)ᵀ P (μ_c − g)).
+
+    g is the mean of the class means, and P inverts the pooled within-class covariance after shrinking it
+    toward a multiple of the identity.
+    """
+
+    reads_names: ClassVar[str | None] = "tower"
+
+    sums: Array  # (classes, width)
+    counts: Array  # (classes,)
+    scatter: Array  # within classes, as statistics.py keeps one
+    photos: float  # how many examples went into `scatter`
+    shrinkage: float
+    scale: float
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        """A head with no classes, for vectors of this width."""
+        return cls(np.zeros((0, width)), np.zeros(0), np.zeros((0, width)), 0.0, _SHRINKAGES[0], 1.0)
+
+    @classmethod
+    def fit(cls, vectors: Array, labels: Array, **options: Any) -> Self:
+        kept, held = validation_split(vectors, labels)
+        if not len(held):
+            return super().fit(vectors, labels)
+        trial = cls.of(vectors[kept], labels[kept])
+        logits = {one: replace(trial, shrinkage=one).logits(vectors[held, 0]) for one in _SHRINKAGES}
+        hits = {one: float((logits[one].argmax(1) == labels[held]).mean()) for one in _SHRINKAGES}
+        # Held-out photos are few, and often near twins of the rest, so a small lead means nothing. Take
+        # the first within one standard error of the best.
+        best = max(hits.values())
+        error = math.sqrt(best * (1 - best) / len(held))
+        shrinkage = next(one for one in hits if hits[one] >= best - error)
+        chosen = replace(trial, shrinkage=shrinkage, scale=fit_scale(logits[shrinkage], labels[held]))
+        return chosen.updated(vectors[~kept], labels[~kept])
+
+    @classmethod
+    def of(cls, vectors: Array, labels: Array) -> Self:
+        return cls.empty(vectors.shape[-1]).updated(vectors, labels)
+
+    def updated(self, vectors: Array, labels: Array) -> Self:
+        classes = max(len(self), int(labels.max()) + 1)
+        present, places = np.unique(labels, return_inverse=True)
+        new_sums, new_counts = class_sums(vectors, places, len(present))
+        means = new_sums / new_counts[:, None]
+        sums = grown(self.sums, classes)
+        counts = grown(self.counts, classes)
+
+        # Where a class is topped up, the gap between its old and new means is scatter too.
+        topped = counts[present] > 0
+        old_counts = counts[present[topped]]
+        gaps = means[topped] - sums[present[topped]] / old_counts[:, None]
+        gaps *= np.sqrt(old_counts * new_counts[topped] / (old_counts + new_counts[topped]))[:, None]
+        scatter = with_rows(self.scatter, gaps)
+        for part in chunks(len(labels)):
+            deviations = (vectors[part] - means[places[part], None]).reshape(-1, self.width)
+            scatter = with_rows(scatter, deviations / math.sqrt(vectors.shape[1]))
+
+        sums[present] += new_sums
+        counts[present] += new_counts
+        return replace(self, sums=sums, counts=counts, scatter=scatter, photos=float(self.photos) + len(labels))
+
+    def regrouped(self, rows: Array, classes: int) -> Self:
+        """A dropped class's share of the scatter stays, since a pool cannot tell it from the rest."""
+        sums = summed_into(rows, classes, self.sums)
+        counts = summed_into(rows, classes, self.counts)
+        kept = np.flatnonzero((rows >= 0) & (self.counts > 0))
+        merged = kept[counts[rows[kept]] > self.counts[kept]]
+        gaps = self.sums[merged] / self.counts[merged, None] - sums[rows[merged]] / counts[rows[merged], None]
+        scatter = with_rows(self.scatter, gaps * np.sqrt(self.counts[merged, None]))
+        return replace(self, sums=sums, counts=counts, scatter=scatter)
+
+    def left_out(self, vectors: Array, labels: Array, base: bool = False) -> Array:
+        """Each example leaves its class's mean, the centre and the scatter, the last by Woodbury's identity."""
+        centre, precision, weight, pulled, squares, noise = self._geometry
+        vectors = vectors.astype(np.float64)
+        counts = self.counts[labels, None]
+        middle = vectors.mean(1)
+        gap = middle - self.sums[labels] / counts
+        shift = gap / (counts - 1)  # the class's mean loses this
+        share = 1 / len(self) if len(self) > 1 else 0  # and the centre loses this share of it
+        within = (vectors - middle[:, None]) / math.sqrt(vectors.shape[1])
+        between = gap * np.sqrt(counts / (counts - 1))
+        removed = math.sqrt(weight) * np.concatenate([within, between[:, None]], axis=1)
+        query = vectors[:, 0] - centre + share * shift
+
+        stack = np.concatenate([query[:, None], shift[:, None], removed], axis=1)  # (examples, k, width)
+        gram = precision(stack) @ stack.swapaxes(1, 2)  # (examples, k, k)
+        toward = np.tensordot(stack, pulled, axes=(2, 1))  # (examples, k, classes)
+        own = one_hot(labels, len(self))
+        moved = share - own.astype(np.float64)  # class c's direction gains moved[c] × shift
+        seen = toward + gram[:, :, 1:2] * moved[:, None]
+        back = np.linalg.inv(np.eye(removed.shape[1]) - gram[:, 2:, 2:]) @ seen[:, 2:]
+        products = seen[:, 0] + (gram[:, 2:, :1] * back).sum(1)
+        lengths = squares + moved * (toward[:, 1] + seen[:, 1]) + (seen[:, 2:] * back).sum(1)
+        return (self.scale * products / _corrected_length(lengths, noise / (self.counts - own))).astype(np.float32)
+
+    def landmarks(self) -> Array:
+        return (self.sums / self.counts[:, None]).astype(np.float32)
+
+    @property
+    def width(self) -> int:
+        return self.sums.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.sums)
+
+    def build(self) -> Readout:
+        weight = self.scale * self._rows
+        return Readout.linear(weight, -weight @ self._geometry.centre)
+
+    def objective(self, scale: float | None = None) -> Objective:
+        weight = ((scale or COSINE_SCALE) * self._rows).astype(np.float32)
+        centre = self._geometry.centre.astype(np.float32)
+        precision = self._geometry.precision(np.eye(self.width)).astype(np.float32)
+        return Objective(weight, np.zeros(len(self), np.float32), centre, precision, cosine=True)
+
+    @property
+    def _rows(self) -> Array:
+        geometry = self._geometry
+        return geometry.pulled / _corrected_length(geometry.squares, geometry.noise / self.counts)[:, None]
+
+    @cached_property
+    def _geometry(self) -> _Geometry:
+        means = self.sums / self.counts[:, None]
+        shrinkage = float(self.shrinkage)
+        photos = float(self.photos)
+        centre = means.mean(0) if len(self) > 1 else np.zeros(self.width)
+        # The floor keeps the inverse finite when all examples of each class are alike.
+        level = max(trace(self.scatter) / photos / self.width, 1e-6 * float(np.square(means).mean()) + 1e-30)
+        weight = (1 - shrinkage) / photos
+        precision = Precision.of(self.scatter, weight, shrinkage * level)
+        pulled = precision(means - centre)
+        squares = (pulled * (means - centre)).sum(1)
+        return _Geometry(centre, precision, weight, pulled, squares, precision.freedom() / (1 - shrinkage))
+
+
+def _corrected_length(squares: Array, noise: Array) -> Array:
+    squares = squares.clip(min=1e-30)
+    return np.sqrt(squares * (1 - _NOISE_CORRECTION * (noise / squares).clip(max=0.8)))
