@@ -13,7 +13,7 @@ from warpedit.cli.output import show_error, showing_logs, with_flags
 from warpedit.errors import WarpeditError
 
 app = typer.Typer(
-    help="Teach a pretrained classifier new classes from a few photos each, and keep what it knew.",
+    help="Teach a pretrained model something new from a few examples, and keep what it knew.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -69,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with showing_logs(reword), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Image size")  # Pillow's limit, where ours is the one that holds
-            app(arguments, prog_name="warpedit")
+            app(arguments, prog_name="warpedit", windows_expand_args=False)  # a sentence is no pattern
     except (WarpeditError, OSError) as error:
         show_error(error, reword)
         raise SystemExit(1) from None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warpedit.classifier.results import AddReport
+from warpedit.classifier.results import AddReport, Forgetting
 from warpedit.cli.inputs import File, gathered
 from warpedit.cli.options import Device, ImageColumn, Json, LabelColumn, Split, TextColumn, Work
 from warpedit.cli.output import percent, say, show_json, show_session, show_table
@@ -19,12 +19,12 @@ def add(
         list[str] | None,
         typer.Argument(metavar="DATA", help="Labelled data, or with --class, photos, folders or sentences."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and change nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")] = False,
     check: Annotated[
         str | None, typer.Option(metavar="DATA", help="Labelled data of old classes, to measure forgetting on.")
     ] = None,
     max_drop: Annotated[
-        float | None, typer.Option(metavar="POINTS", help="Change nothing if --check loses more than this.")
+        float | None, typer.Option(metavar="POINTS", help="Change nothing if accuracy on --check falls by more.")
     ] = None,
     split: Split = None,
     image_column: ImageColumn = None,
@@ -36,7 +36,10 @@ def add(
     top_up: Annotated[bool, typer.Option("--top-up", help="Take examples of the model's own classes too.")] = False,
     file: File = None,
 ) -> None:
-    """Teach new classes, or give known ones more examples."""
+    """Teach new classes, or give known ones more examples.
+
+    Inputs that were taught before are skipped, so it is safe to run again.
+    """
     data = data or []
     if name is None and (file or not data):
         raise WarpeditError("Give labelled DATA, or name one class for the inputs with --class NAME.")
@@ -45,11 +48,20 @@ def add(
     if name is not None and (split or (not check and (image_column or label_column or text_column))):
         raise WarpeditError("--class takes the inputs themselves, so there is no split or column to choose.")
     show = show_json if json else _show_added
-    columns = {"split": split, "image_column": image_column, "label_column": label_column, "text_column": text_column}
     try:
         with edited(work, device) as editor:
             given = data[0] if name is None else {name: gathered(editor.kind, data, file)}
-            report = editor.add(given, dry_run=dry_run, check=check, max_drop=max_drop, top_up=top_up, **columns)
+            report = editor.add(
+                given,
+                dry_run=dry_run,
+                check=check,
+                max_drop=max_drop,
+                top_up=top_up,
+                split=split,
+                image_column=image_column,
+                label_column=label_column,
+                text_column=text_column,
+            )
     except CheckFailed as error:
         show(error.report)
         raise
@@ -58,7 +70,7 @@ def add(
 
 def rollback(
     work: Work,
-    session: Annotated[int, typer.Argument(help="A number from `log`.")],
+    session: Annotated[int, typer.Argument(metavar="SESSION", help="A session's number, as the log command lists it.")],
     json: Json = False,
     device: Device = None,
 ) -> None:
@@ -72,7 +84,9 @@ def calibrate(
     work: Work,
     data: Annotated[
         str | None,
-        typer.Argument(metavar="[DATA]", help="Held-out labelled data.", show_default="the examples, left out in turn"),
+        typer.Argument(
+            metavar="[DATA]", help="Labelled data that was not taught.", show_default="the examples, left out in turn"
+        ),
     ] = None,
     reject_rate: Annotated[float, typer.Option(help="The share of known inputs to call unknown.")] = 0.05,
     split: Split = None,
@@ -83,7 +97,7 @@ def calibrate(
     text_column: TextColumn = None,
     device: Device = None,
 ) -> None:
-    """Fit a temperature, and a threshold for "unknown"."""
+    """Let the model answer "unknown", and make its scores match how often it is right."""
     with edited(work, device) as editor:
         report = editor.calibrate(
             data,
@@ -115,21 +129,24 @@ def _show_added(report: AddReport) -> None:
             for c in report["classes"]
         ),
     )
-    forgetting, frozen = report["forgetting"], report["frozen_share"]
-    if isinstance(forgetting, str):
-        say(f"Forgetting: {forgetting}. Pass --check with data of old classes to measure it.")
-    else:
-        say(
-            f"Forgetting: {forgetting['drop']:.1f} points ({percent(forgetting['before'])} to "
-            f"{percent(forgetting['after'])}) on {forgetting['count']} {forgetting['measured_on']} inputs."
-        )
-        for (thief, owner), count in Counter((t["taken_by"], t["label"]) for t in forgetting["taken"]).most_common(5):
-            say(f"  {thief} took {count} from {owner}")
-    if frozen is None:
-        say("Frozen share of the tuned weights: no masks in use.")
-    else:
-        able = percent(report["frozen_of_freezable"])
-        say(f"Frozen share of the tuned weights: {percent(frozen)}, which is {able} of what can be frozen.")
+    _show_forgetting(report["forgetting"])
+    if report["frozen_share"] is not None:
+        frozen = percent(report["frozen_share"])
+        of_freezable = percent(report["frozen_of_freezable"])
+        say(f"Frozen share of the tuned weights: {frozen}, which is {of_freezable} of what can be frozen.")
     if report["skipped"]:
         say(f"Skipped files: {report['skipped']}.")
     return say("Nothing was saved." if report["session"] is None else f"Saved as session {report['session']}.")
+
+
+def _show_forgetting(forgetting: Forgetting | str) -> None:
+    if isinstance(forgetting, str):
+        say(f"Forgetting: {forgetting}. Pass --check with data of old classes to measure it.")
+        return
+    say(
+        f"Forgetting: {forgetting['drop']:.1f} points ({percent(forgetting['before'])} to "
+        f"{percent(forgetting['after'])}) on {forgetting['count']} {forgetting['measured_on']} inputs."
+    )
+    pairs = Counter((taken["taken_by"], taken["label"]) for taken in forgetting["taken"])
+    for (new, old), count in pairs.most_common(5):
+        say(f"  {new} took {count} from {old}")

@@ -10,12 +10,12 @@ from warpedit.cli.output import say, show_json, show_session
 from warpedit.cli.workspaces import edited
 
 Chosen = Annotated[
-    list[str], typer.Argument(metavar="EXAMPLE...", help="Ids from `examples`, or the photos or sentences themselves.")
+    list[str], typer.Argument(metavar="EXAMPLE...", help="The examples' ids, or the photos or sentences themselves.")
 ]
 
 
 def forget(work: Work, examples: Chosen, json: Json = False, device: Device = None) -> None:
-    """Take examples back."""
+    """Take examples back, as if they had not been taught."""
     with edited(work, device) as editor:
         report = editor.forget(examples)
     _show(report, json)
@@ -41,14 +41,14 @@ def merge(
     json: Json = False,
     device: Device = None,
 ) -> None:
-    """Give one class's examples to another."""
+    """Join two classes, by giving all the examples of one to the other."""
     with edited(work, device) as editor:
         report = editor.merge(name, into)
     _show(report, json)
 
 
 def remove(work: Work, name: Name, json: Json = False, device: Device = None) -> None:
-    """Retire a class."""
+    """Remove a class, so that it is never the answer."""
     with edited(work, device) as editor:
         editor.remove(name)
     show_session(editor.log()[-1], json)
@@ -57,7 +57,7 @@ def remove(work: Work, name: Name, json: Json = False, device: Device = None) ->
 def rename(
     work: Work,
     old: Name,
-    new: Annotated[str, typer.Argument(help="Its new name.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Its new name.")],
     json: Json = False,
     device: Device = None,
 ) -> None:

@@ -31,10 +31,12 @@ Answer = Mapping[str, Any]
 def predict(
     work: Work,
     images: Inputs = None,
-    top: Annotated[int, typer.Option(min=1, help="How many classes --json ranks.")] = 5,
+    top: Annotated[int, typer.Option(min=1, help="How many classes --json and --jsonl rank.")] = 5,
     json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each input, as it is answered.")] = False,
-    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a line of JSON for each input, likewise.")] = False,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print a line of JSON for each input, as it is answered.")
+    ] = False,
     explain: Annotated[int, typer.Option(min=0, metavar="N", help="Show the N nearest examples.")] = 0,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Report unreadable inputs, and go on.")] = False,
     file: File = None,
@@ -44,9 +46,9 @@ def predict(
     """Classify photos or sentences."""
     if json + as_csv + jsonl > 1:
         raise WarpeditError("Choose one of --json, --jsonl and --csv.")
-    editor, on_error = opened(work, device), "report" if keep_going else "raise"
+    editor = opened(work, device)
     inputs = _inputs(editor, images, file, text_column)
-    answers = editor.iter_predict(inputs, top=top, explain=explain, on_error=on_error)
+    answers = editor.iter_predict(inputs, top=top, explain=explain, on_error="report" if keep_going else "raise")
     if json:
         show_json(list(answers))
     elif jsonl:
@@ -56,7 +58,7 @@ def predict(
     elif as_csv:
         _write_csv(answers, explain, keep_going)
     else:
-        show_table(["input", "label", "score", "familiarity", *["nearest"] * bool(explain)], _rows(answers, explain))
+        show_table(_columns(explain), _rows(answers, explain))
 
 
 def embed(
@@ -68,7 +70,7 @@ def embed(
     text_column: TextColumn = None,
     device: Device = None,
 ) -> None:
-    """Give the features that the head reads: a row for each input, in the order of `predict`."""
+    """Turn photos or sentences into vectors: a row for each input, in the order that predict uses."""
     if out and out.suffix != ".npy":
         raise WarpeditError(f"--out is a NumPy file. End its name in .npy, unlike {out}.")
     import io
@@ -81,7 +83,8 @@ def embed(
     rows = editor.embed(_inputs(editor, images, file, text_column))
     if out is None:
         return show_json(rows.tolist()) if json else np.savetxt(sys.stdout, rows, "%.8g", ",")
-    np.save(buffer := io.BytesIO(), rows)
+    buffer = io.BytesIO()
+    np.save(buffer, rows)
     write_atomically(out, buffer.getvalue())
     return show_json({"path": str(out), "shape": rows.shape}) if json else say(f"Wrote {len(rows)} rows to {out}.")
 
@@ -104,17 +107,28 @@ def _named_by_sentence(item: "Item") -> "Item":
     return item
 
 
+def _columns(explain: int) -> list[str]:
+    columns = ["input", "label", "score", "familiarity"]
+    return [*columns, "nearest"] if explain else columns
+
+
 def _rows(answers: Iterable[Answer], explain: int) -> Iterator[list[str]]:
-    for one in answers:
-        if "error" in one:
-            yield [one["input"], f"(error: {one['error']})", *["-"] * (2 + bool(explain))]
+    for answer in answers:
+        cells = {"input": answer["input"]}
+        if "error" in answer:
+            cells["label"] = f"(error: {answer['error']})"
         else:
-            numbers = f"{one['score']:.3f}", f"{one['familiarity']:.3f}"
-            yield [one["input"], one["label"] or "(unknown)", *numbers, *([_nearest(one)] if explain else [])]
+            cells["label"] = answer["label"] or "(unknown)"
+            cells["score"] = f"{answer['score']:.3f}"
+            cells["familiarity"] = f"{answer['familiarity']:.3f}"
+            cells["nearest"] = _nearest(answer)
+        yield [cells.get(column, "-") for column in _columns(explain)]
 
 
 def _write_csv(answers: Iterable[Answer], explain: int, keep_going: bool) -> None:
-    keys = ["input", "label", "score", "familiarity", *["nearest"] * bool(explain), *["error"] * keep_going]
+    keys = _columns(explain)
+    if keep_going:
+        keys.append("error")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(keys)
     for answer in answers:
@@ -127,7 +141,8 @@ def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + inert(value)
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{inert(value)}" if is_formula else inert(value)
 
 
 def _nearest(answer: Answer) -> str:

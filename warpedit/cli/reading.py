@@ -50,19 +50,21 @@ def evaluate(
 
 
 def classes(work: Work, json: Json = False) -> None:
-    """List the classes."""
+    """List the classes, and how many examples each has."""
     _list(class_entries(Workspace.open(work)), ["id", "name", "session", "examples"], json)
 
 
 def examples(
-    work: Work, name: Annotated[str | None, typer.Argument(help="Only this class's.")] = None, json: Json = False
+    work: Work,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List only the examples of this class.")] = None,
+    json: Json = False,
 ) -> None:
-    """List the examples, with the ids that `forget` and `move` take."""
+    """List the examples, with the ids that the commands forget and move take."""
     _list(opened(work, "cpu").examples(name), ["id", "label", "session", "source"], json)
 
 
 def log(work: Work, json: Json = False) -> None:
-    """List the sessions."""
+    """List the history. Each change is a numbered session."""
     entries = log_entries(Workspace.open(work))
     _list(entries, ["session", "created", "classes", "summary"], json)
     if json:
@@ -70,7 +72,7 @@ def log(work: Work, json: Json = False) -> None:
     if pruned := sum(entry["pruned"] for entry in entries):
         say(f"Sessions before {pruned} are pruned, and cannot be rolled back to.")
     if (frozen := entries[-1]["frozen_of_freezable"]) is not None:
-        say(f"{percent(frozen)} of what can be frozen is.")
+        say(f"Of the weights that can be frozen, {percent(frozen)} are.")
     if (calibration := entries[-1]["calibration"]) and calibration["stale"]:
         say(f"The calibration from session {calibration['session']} is stale. Run calibrate again.")
 
@@ -88,7 +90,7 @@ def report(
     text_column: TextColumn = None,
     device: Device = None,
 ) -> None:
-    """Write a self-contained HTML report."""
+    """Write the classes and the history as one HTML page, with accuracy and mistakes if given data."""
     opened(work, device).report(
         out, data=data, split=split, image_column=image_column, label_column=label_column, text_column=text_column
     )

@@ -37,11 +37,16 @@ def run(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name, or a TOML file.")],
     data: Annotated[Path, typer.Option("--data", metavar="DATA", help="The data set's folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where results go. Run again to resume.")],
-    base_weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Skip base training.")] = None,
-    splits: Annotated[Path | None, typer.Option(metavar="DIR", help="The standard session_N.txt lists.")] = None,
+    base_weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A trained base model, which skips base training.")
+    ] = None,
+    splits: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder of the standard session_N.txt lists.")
+    ] = None,
     method: Annotated[list[str] | None, typer.Option(help="Run only this method. Repeatable.")] = None,
     setting: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as protocol.shots=20. Repeatable.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in protocol.shots=20. Repeatable."),
     ] = None,
     tracker: Annotated[str | None, typer.Option(help="An Accelerate tracker for base training.")] = None,
     json: Json = False,

@@ -22,8 +22,8 @@ def serve(
         str | None,
         typer.Option(metavar="NAME_OR_DIR", help="Create WORK, with no classes, on this model if it does not exist."),
     ] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs the variable WARPEDIT_TOKEN.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address. Any but loopback needs WARPEDIT_TOKEN set.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
     read_only: Annotated[bool, typer.Option("--read-only", help="Answer, and refuse every change.")] = False,
     device: Device = None,
 ) -> None:
@@ -32,7 +32,8 @@ def serve(
         raise WarpeditError('Serving needs the serve extra. In the warpedit folder, run: pip install ".[serve]"')
     from warpedit.serve import listening
 
-    token, is_new = listening.token_for(host), _is_new(work.expanduser(), model, read_only)
+    token = listening.token_for(host)
+    is_new = _is_new(work.expanduser(), model, read_only)
     with listening.listen(host, port) as listener:
         from warpedit.editor import Editor
         from warpedit.serve.app import create_app

@@ -20,7 +20,8 @@ def export(
     work: Work,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or an earlier export.")],
     format: Annotated[
-        Format, typer.Option(help="For the model's own library, for onnxruntime, or with raw pixels in, for devices.")
+        Format,
+        typer.Option(help="stock loads in the model's own library, onnx in onnxruntime, and app takes raw pixels."),
     ] = Format.stock,
     json: Json = False,
     int8: Annotated[bool, typer.Option("--int8", help="Store an ONNX model's weights in 8 bits.")] = False,
@@ -31,11 +32,12 @@ def export(
     if json:
         return show_json(result)
     if int8:
-        size, agreement = result["size_ratio"], percent(result["agreement"])
+        size = result["size_ratio"]
+        agreement = percent(result["agreement"])
         return say(
             f"Exported to {out}, at {size:.2f} of the size. It agrees with float32 on {agreement} of the checks."
         )
-    return say(f"Exported to {out}. Reloaded without warpedit's layers, it gives the same probabilities.")
+    return say(f"Exported to {out}. Reloaded without warpedit, it gives the same probabilities.")
 
 
 def push(
@@ -64,7 +66,7 @@ def push(
 def pull(
     repo: Repo,
     work: Work,
-    revision: Annotated[str | None, typer.Option(metavar="TAG", help="Such as session-2.")] = None,
+    revision: Annotated[str | None, typer.Option(metavar="TAG", help="The session to take, such as session-2.")] = None,
     json: Json = False,
 ) -> None:
     """Download a pushed workspace, or bring an earlier copy of it up to date."""

@@ -38,18 +38,25 @@ def init(
     ] = None,
     reference: Reference = None,
     head: Annotated[
-        str | None, typer.Option(help="For --base or --empty: whitened, prototype or gkeal.", show_default="whitened")
+        str | None,
+        typer.Option(
+            help="The classifier for --base or --empty: whitened, logistic, prototype or gkeal.",
+            show_default="whitened for photos, logistic for text",
+        ),
     ] = None,
     tune: Annotated[
         Tune | None,
-        typer.Option(help="How sessions tune the last blocks.", show_default="warp with --base photos, else none"),
+        typer.Option(
+            help="Whether add tunes the backbone: with protection, not at all, or without protection.",
+            show_default="warp with --base photos, else none",
+        ),
     ] = None,
     base_epochs: Annotated[
         int | None,
         typer.Option(min=0, help="Epochs of tuning on --base first.", show_default="chosen on held-out base photos"),
     ] = None,
     image_size: ImageSize = None,
-    seed: Annotated[int, typer.Option(help="Seeds the augmentation.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed for the crops of each photo.")] = 0,
     split: Split = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
@@ -67,7 +74,10 @@ def init(
         float | None, typer.Option(min=0, metavar="SECONDS", help="For choosing how to adapt the model to --base.")
     ] = None,
 ) -> None:
-    """Create a workspace from a pretrained model."""
+    """Create a workspace from a pretrained model.
+
+    The model keeps its own classes, unless --base or --empty replaces them.
+    """
     check_vacant(work)
     from warpedit.editor import Editor
 
@@ -99,11 +109,14 @@ def rebuild(
     work: Work,
     data: Data,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME_OR_DIR", help="As for init.", show_default="the workspace's own")
+        str | None,
+        typer.Option(metavar="NAME_OR_DIR", help="Another model to move to.", show_default="the workspace's own"),
     ] = None,
     allow_missing: Annotated[bool, typer.Option("--allow-missing", help="Drop examples that DATA lacks.")] = False,
     reference: Reference = None,
-    base_epochs: Annotated[int | None, typer.Option(min=0, help="As for init.", show_default="as before")] = None,
+    base_epochs: Annotated[
+        int | None, typer.Option(min=0, help="Epochs of tuning on the base classes.", show_default="as before")
+    ] = None,
     image_size: ImageSize = None,
     split: Split = None,
     image_column: ImageColumn = None,
