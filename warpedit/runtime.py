@@ -4,7 +4,7 @@ import ctypes
 import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -58,46 +58,57 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
-class _Exact:
-    """The precision settings belong to the process, so the first thread in sets them and the last restores them."""
+class _ExactFlags:
+    """The precision flags belong to the process, so the first thread in sets them and the last restores them.
+
+    torch has an older and a newer set of flags, and its exporter raises if it finds that the two disagree.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._inside = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._inside = 0
         self._before: list[tuple[Any, str, Any]] = []
 
-    def enter(self) -> None:
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        settings: list[tuple[Any, str, Any]] = [(cudnn, "allow_tf32", False), (matmul, "allow_tf32", False)]
-        if hasattr(cudnn, "conv"):  # where torch has these, reading the older ones can raise
-            settings = [(cudnn.conv, "fp32_precision", "ieee"), (matmul, "fp32_precision", "ieee")]
+    def __enter__(self) -> None:
         with self._lock:
             if not self._inside:
-                self._before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
-                for setting in settings:
-                    setattr(*setting)
+                flags = self._flags()
+                self._before = [(owner, name, self._read(owner, name)) for owner, name, _ in flags]
+                for flag in flags:
+                    setattr(*flag)
             self._inside += 1
 
-    def leave(self) -> None:
+    def __exit__(self, *error: object) -> None:
         with self._lock:
             self._inside -= 1
-            for setting in () if self._inside else self._before:
-                setattr(*setting)
+            if not self._inside:
+                for flag in self._before:
+                    setattr(*flag)
+
+    @staticmethod
+    def _flags() -> list[tuple[Any, str, Any]]:
+        """Each flag's owner, name and exact value. One that overwrites others comes before them."""
+        cudnn = torch.backends.cudnn
+        matmul = torch.backends.cuda.matmul
+        if not hasattr(cudnn, "conv"):
+            return [(cudnn, "allow_tf32", False), (matmul, "allow_tf32", False)]
+        owners = (torch.backends, cudnn.conv, cudnn.rnn, matmul)  # type: ignore[attr-defined]
+        return [(cudnn, "allow_tf32", False), *((owner, "fp32_precision", "ieee") for owner in owners)]
+
+    @staticmethod
+    def _read(owner: Any, name: str) -> Any:
+        with suppress(RuntimeError):  # the program has set the newer flags, and left the older at its default
+            return getattr(owner, name)
+        return True
 
 
-_EXACT = _Exact()
+# The ONNX exporter saves and restores the flags too, so it holds this as well: then none changes under it.
+EXACT_FLAGS = _ExactFlags()
 
 
-@contextmanager
-def exact_float32(device: torch.device) -> Iterator[None]:
+def exact_float32(device: torch.device) -> AbstractContextManager[None]:
     """Stop CUDA from rounding products to TF32, which would set predictions apart from the export's."""
-    if device.type != "cuda":
-        yield
-        return
-    _EXACT.enter()
-    try:
-        yield
-    finally:
-        _EXACT.leave()
+    return EXACT_FLAGS if device.type == "cuda" else nullcontext()
 
 
 def full_precision(device: torch.device) -> torch.autocast:

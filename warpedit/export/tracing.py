@@ -20,6 +20,7 @@ from warpedit.encoders.text import TextBackbone
 from warpedit.encoders.tokens import probe_sentences
 from warpedit.errors import WarpeditError
 from warpedit.export.shipment import Shipment
+from warpedit.runtime import EXACT_FLAGS
 
 OPSET = 18  # the first whose Resize can antialias
 _ONE_AT_A_TIME = threading.Lock()  # the exporter keeps its state in globals
@@ -27,7 +28,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the exporter keeps its state in globals
 
 def trace(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], free: tuple[int, ...] = ()) -> Any:
     """`module` as a `torch.onnx.ONNXProgram`, in which the axes `free` of every input may have any size."""
-    with _ONE_AT_A_TIME, _quiet_exporter():
+    with _ONE_AT_A_TIME, EXACT_FLAGS, _quiet_exporter():
         try:
             program = torch.onnx.export(
                 module.eval(),
