@@ -3,6 +3,7 @@ import re
 import shutil
 import socket
 import tempfile
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -193,7 +194,7 @@ def test_a_full_cache_loads_offline_with_no_request(hub, monkeypatch, caplog):
 
 def test_a_push_waits_as_a_429_tells_it_and_says_so(hub, monkeypatch, caplog):
     waits, editor = [], one_session("gkeal")
-    monkeypatch.setattr("warpedit.export.remote.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
     hub.limits = {"commit": [{"Retry-After": "1800"}, {"RateLimit": '"api";r=0;t=41'}], "tag": [{"Retry-After": "7"}]}
     assert editor.push_to_hub(SHOP)["sessions"] == [0, 1]
     assert waits == [1800, 42, 7]
@@ -204,6 +205,18 @@ def test_a_push_waits_as_a_429_tells_it_and_says_so(hub, monkeypatch, caplog):
     with pytest.raises(WarpeditError, match=r"run it again.*rate limit.*--last-only"):
         editor.push_to_hub("me/tomorrow")
     assert len(waits) == 3
+
+
+def test_a_long_history_spreads_over_folders_and_loads_offline(hub, monkeypatch):
+    monkeypatch.setattr("warpedit.export.hub._MOST_IN_FOLDER", 5)
+    editor = one_session("gkeal")
+    editor.push_to_hub(SHOP)
+    folders = Counter(path.rpartition("/")[0] for path in hub.repos[SHOP].files())
+    assert folders["warpedit/state"] == 5 == max(folders.values())
+    assert folders.total() > 10
+    assert scores(Editor.load(SHOP)) == pytest.approx(scores(editor), abs=1e-6)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert scores(Editor.load(SHOP)) == pytest.approx(scores(editor), abs=1e-6)
 
 
 def test_200_sessions_go_up_in_one_commit_with_last_only(hub, cli, tmp_path):

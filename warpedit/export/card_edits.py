@@ -20,19 +20,34 @@ _PIECE = re.compile(r"^```.*?^```$|^[^\n]*$", re.MULTILINE | re.DOTALL)  # a cod
 
 def with_edits(fresh: str, current: str, last_pushed: str) -> str:
     """The `fresh` card, with the owner's part of `current`. `last_pushed` serves where `current` is unsigned."""
-    ours, (fields, pieces), (fresh_fields, fresh_pieces) = _ours(current, last_pushed), _read(current), _read(fresh)
-    fields = fresh_fields | {key: value for key, value in fields.items() if _hash([key, value]) not in ours}
-    sections, lines = dict(_sections(fresh_pieces)), []
+    ours = _ours(current, last_pushed)
+    fields, pieces = _read(current)
+    fresh_fields, fresh_pieces = _read(fresh)
+    owners_fields = {key: value for key, value in fields.items() if _hash([key, value]) not in ours}
+    metadata = CardData(**fresh_fields | owners_fields).to_yaml()
+
+    fresh_sections = dict(_sections(fresh_pieces))
+    lines = []
     for heading, old in _sections(pieces):
-        new = sections.pop(heading, [])
-        place = next((at for at, piece in enumerate(old) if at and _hash(piece) in ours), len(old))
-        title = new[:1] if new and _hash(old[0]) in ours else old[:1]
-        before, after = old[1:place], [piece for piece in old[place:] if _hash(piece) not in ours]
-        lines += [*title, *before, *new[1:], *after] if new or any(before + after) or _hash(old[0]) not in ours else []
-    lines += [piece for section in sections.values() for piece in ("", *section)]
-    text = "\n".join(piece for piece, run in groupby(lines) for _ in (run if piece else [""])).strip()
+        lines += _merged_section(old, fresh_sections.pop(heading, []), ours)
+    for section in fresh_sections.values():
+        lines += ["", *section]
+    without_repeated_blanks = (piece for piece, run in groupby(lines) for _ in (run if piece else [""]))
+    text = "\n".join(without_repeated_blanks).strip()
     signature = _SIGNATURE.format(" ".join(sorted(_hashes(fresh))))
-    return f"---\n{CardData(**fields).to_yaml()}\n---\n\n{text}\n\n{signature}\n"
+    return f"---\n{metadata}\n---\n\n{text}\n\n{signature}\n"
+
+
+def _merged_section(old: list[str], new: list[str], ours: set[str]) -> list[str]:
+    """The pieces of `old`, with `new` in place of those that warpedit wrote. Each list starts with its heading."""
+    first_of_ours = next((at for at, piece in enumerate(old) if at and _hash(piece) in ours), len(old))
+    before = old[1:first_of_ours]
+    after = [piece for piece in old[first_of_ours:] if _hash(piece) not in ours]
+    heading_is_ours = _hash(old[0]) in ours
+    if heading_is_ours and not new and not any(before + after):
+        return []
+    heading = new[0] if new and heading_is_ours else old[0]
+    return [heading, *before, *new[1:], *after]
 
 
 def _ours(current: str, last_pushed: str) -> set[str]:

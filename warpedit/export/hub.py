@@ -2,8 +2,7 @@
 
 import logging
 import re
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from warpedit.export.card_edits import with_edits
 from warpedit.export.remote import MANIFEST_PATH, STATE_PATH, Remote, status_of
 from warpedit.export.staging import EXPORTED, files_in
 from warpedit.progress import track
+from warpedit.store.disk import scratch_folder
 from warpedit.store.files import Files
 from warpedit.store.manifest import STORED_NAME, Manifest
 from warpedit.store.workspace import Workspace
@@ -27,6 +27,8 @@ _A_MODEL = re.compile(
     re.IGNORECASE,
 )
 _VECTORS = ("examples-", "heldout-", "pool-", "head-")  # the state files that hold examples' features
+_STATE_FILE = re.compile(f"{STATE_PATH}(?:[0-9a-f]{{2}}/)?({STORED_NAME})")
+_MOST_IN_FOLDER = 9_000  # the Hub allows 10,000 entries
 
 
 @dataclass
@@ -78,8 +80,8 @@ def push(
         card = remote.card(head.commit) if head.commit and new else ""
         unedited = remote.card(remote.info(_tag(last)).sha) if card and last >= 0 else ""
         for number in track(new, "Pushing sessions"):
-            with tempfile.TemporaryDirectory(prefix="warpedit-") as name:
-                write_root(number, root := Path(name))
+            with scratch_folder() as root:
+                write_root(number, root)
                 card = unedited = with_edits((root / "README.md").read_text(encoding="utf-8"), card, unedited)
                 export = files_in(root) | {"README.md": card.encode()}
                 message = f"Session {number}: {local.sessions[number].action}"
@@ -101,14 +103,38 @@ def pull(repo: str, revision: str | None) -> Workspace:
         if manifest is None:
             cause = "holds a model without its state" if remote.notes(commit) else "was not pushed by warpedit"
             raise WarpeditError(f"{repo} {cause}. To start from it, use `init --model`.")
+        places = _state_places(_listed(remote, commit, online))
         for name, stored in track(manifest.files().items(), "Pulling"):
-            path = remote.download(STATE_PATH + name, commit)
+            path = remote.download(places.get(name, STATE_PATH + name), commit)
             role, suffix = name.partition("-")[0], name.partition(".")[2]
             if not path or path.stat().st_size != stored.size or files.put(role, suffix, path.read_bytes()) != stored:
                 raise WarpeditError(f"{STATE_PATH}{name} in {repo} is missing or damaged.")
         if online:  # a download by name makes the cache remember that name's commit, which is now whole
             remote.download(MANIFEST_PATH, revision)
     return Workspace(manifest, files)
+
+
+def _listed(remote: Remote, commit: str, online: bool) -> Iterable[str]:
+    """The paths of a commit's files or, offline, of those that the cache has."""
+    if online:
+        return remote.ask(remote.api.list_repo_files, revision=commit)
+    cached = try_to_load_from_cache(remote.repo, MANIFEST_PATH, revision=commit)
+    return files_in(Path(str(cached)).parents[1])
+
+
+def _state_places(paths: Iterable[str]) -> dict[str, str]:
+    """The path of each state file among these, by its name."""
+    return {match[1]: path for path in paths if (match := _STATE_FILE.fullmatch(path))}
+
+
+def _new_places(names: Iterable[str], taken: Iterable[str]) -> dict[str, str]:
+    """Paths for new state files. Once the state folder is nearly full, they go into subfolders, by their hashes."""
+    room = _MOST_IN_FOLDER - sum("/" not in path.removeprefix(STATE_PATH) for path in taken)
+    places = {}
+    for count, name in enumerate(names):
+        subfolder = "" if count < room else name.partition("-")[2][:2] + "/"
+        places[name] = STATE_PATH + subfolder + name
+    return places
 
 
 def _resolved(remote: Remote, revision: str) -> tuple[str, bool]:
@@ -191,10 +217,12 @@ def _commit(
     stale = set(filter(EXPORTED.fullmatch, head.files)) if export and head.notes.get("format") == "stock" else set()
     if workspace:
         manifest = workspace.manifest.up_to(number)
-        state = {STATE_PATH + name: stored for name, stored in manifest.files().items()}
-        sources |= {path: workspace.files.verified(one) for path, one in state.items() if path not in head.files}
+        listed = manifest.files()
+        there = _state_places(head.files)
+        stale |= {path for name, path in there.items() if name not in listed}
+        places = _new_places([name for name in listed if name not in there], set(there.values()) - stale)
+        sources |= {path: workspace.files.read(listed[name]) for name, path in places.items()}
         sources[MANIFEST_PATH] = manifest.to_bytes()
-        stale |= {path for path in head.files - state.keys() if re.fullmatch(STATE_PATH + STORED_NAME, path)}
     stale -= sources.keys()
     operations = [*map(CommitOperationAdd, sources, sources.values()), *map(CommitOperationDelete, sorted(stale))]
     commit = remote.ask(remote.api.create_commit, operations, commit_message=message, parent_commit=head.commit)

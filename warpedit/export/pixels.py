@@ -22,7 +22,8 @@ Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]  # height, width
 
 _TOLERANCE = 1.0  # in grey levels, on average, over pictures of noise
-_WIDE, _TALL = (512, 1024), (1024, 512)
+_WIDE = (512, 1024)
+_TALL = (1024, 512)
 _FILTERS = (  # Pillow's bicubic, bilinear and nearest
     'mode = "cubic", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1',
     'mode = "linear", antialias = 1, exclude_outside = 1',
@@ -52,7 +53,8 @@ class _Framing:
 
 def preparation(prepare: Prepare) -> onnx.ModelProto:
     """The graph from `image`, uint8 (height, width, 3), to `pixels`, float32 (1, 3, height, width)."""
-    crop, colours = _prepared(prepare, _noise(_WIDE)).shape[:2], _colours(prepare)
+    crop = _prepared(prepare, _noise(_WIDE)).shape[:2]
+    colours = _colours(prepare)
     expected = cache(lambda size: _prepared(prepare, _noise(size)))
 
     def matches(session: Any, size: Size) -> bool:
@@ -62,14 +64,15 @@ def preparation(prepare: Prepare) -> onnx.ModelProto:
 
     for framing in _framings(prepare, crop):
         graph = _graph(framing, crop, colours)
-        session, (height, width) = open_session(graph.SerializeToString()), framing.box
+        session = open_session(graph.SerializeToString())
+        height, width = framing.box
         # Between them, these four tell the ways of rounding a size and a margin apart.
         awkward = [(2 * height, 2 * width + extra) for extra in (1, 3, 5, 7)]
         if all(matches(session, size) for size in ((23, 31), (467, 290), *awkward)):
             return graph
     raise WarpeditError(
-        "--format app can resize (bicubic, bilinear or nearest), crop about the centre and normalise, and this "
-        "model's preprocessing does something else. Use --format onnx, and prepare the photos yourself."
+        "The app export can resize (bicubic, bilinear or nearest), crop about the centre and normalise, and this "
+        "model's preprocessing does something else. Use `format='onnx'`, and prepare the photos yourself."
     )
 
 
@@ -89,7 +92,8 @@ def _colours(prepare: Prepare) -> _Colours:
 
 def _resized(prepare: Prepare, size: Size, axis: int) -> int:
     """The length along `axis` of a picture of `size` after its resize, from the width of a band across its middle."""
-    plain, length = np.full((*size, 3), 64, np.uint8), size[axis]  # greys, so that no overshoot is clipped
+    plain = np.full((*size, 3), 64, np.uint8)  # greys, so that no overshoot is clipped
+    length = size[axis]
     banded = plain.copy()
     banded.swapaxes(0, axis)[length * 7 // 16 : length * 9 // 16] = 192
     bright, dark, band = (_prepared(prepare, one).sum(2).swapaxes(0, axis) for one in (plain + 128, plain, banded))

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import time
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_JSON_BYTES
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 MANIFEST_PATH = f"warpedit/{MANIFEST}"
 STATE_PATH = f"warpedit/{STATE}/"
-_MOST_WAITS = 5  # for one request
+_MOST_ATTEMPTS = 6  # for one request
 _LONGEST_WAIT = 3600  # seconds
 
 
@@ -32,19 +33,25 @@ class Remote:
         """`advice` is a sentence for the user when the Hub limits the rate."""
         if not HUB_ID.fullmatch(repo):
             raise WarpeditError(f"{repo!r} is not a Hub repo id. Write it as owner/name.")
-        self.repo, self.api, self._advice = repo, HfApi(), advice
+        self.repo = repo
+        self.api = HfApi()
+        self._advice = advice
 
     def ask(self, method: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Call a method of `api` on this repo. After a 429 that says how long to wait, wait and call it again."""
-        for _ in range(_MOST_WAITS):
-            try:
-                return method(self.repo, *arguments, **options)
-            except HfHubHTTPError as error:
-                if (seconds := _told_to_wait(error.response)) is None or seconds > _LONGEST_WAIT:
-                    raise
-                logger.warning("The Hub's rate limit is reached. Waiting %d s, as it asks.%s", seconds, self._advice)
-                time.sleep(seconds)
-        return method(self.repo, *arguments, **options)
+        # The client waits by itself in uploads and downloads, but not in commits, tags or lookups.
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: _told_to_wait(error) <= _LONGEST_WAIT),
+            wait=lambda state: _told_to_wait(state.outcome and state.outcome.exception()),
+            stop=stop_after_attempt(_MOST_ATTEMPTS),
+            before_sleep=self._announce_wait,
+            reraise=True,
+        )
+        return retrying(method, self.repo, *arguments, **options)
+
+    def _announce_wait(self, state: RetryCallState) -> None:
+        seconds = state.upcoming_sleep
+        logger.warning("The Hub's rate limit is reached. Waiting %d s, as it asks.%s", seconds, self._advice)
 
     def info(self, revision: str) -> Any:
         try:
@@ -91,13 +98,14 @@ def status_of(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _told_to_wait(response: Any) -> int | None:
-    if response.status_code != 429:
-        return None
-    if (after := response.headers.get("Retry-After", "")).isdecimal():
+def _told_to_wait(error: BaseException | None) -> float:
+    """The seconds that a 429 asks for. After any other error, no wait is long enough."""
+    if not isinstance(error, HfHubHTTPError) or status_of(error) != 429:
+        return math.inf
+    if (after := error.response.headers.get("Retry-After", "")).isdecimal():
         return int(after)
-    limit = parse_ratelimit_headers(response.headers)
-    return limit.reset_in_seconds + 1 if limit and not limit.remaining else None
+    limit = parse_ratelimit_headers(error.response.headers)
+    return limit.reset_in_seconds + 1 if limit and not limit.remaining else math.inf
 
 
 def _json_bytes(path: Path) -> bytes:

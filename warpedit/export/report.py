@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
@@ -13,10 +13,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image, ImageOps
 
 from warpedit.export.card import percent
-from warpedit.export.confusion import Matrix
 from warpedit.store.manifest import Accuracy, Manifest
 
 _SERIES = (("accuracy", "All", "#1f2937"), ("base_accuracy", "Old", "#2563eb"), ("novel_accuracy", "New", "#d9730d"))
+_MOST_COLUMNS = 30
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,38 @@ class Measured:
 
     confusion: Mapping[str, Mapping[str, int]]  # by true class, then by answer
     misses: Mapping[str, Sequence[Miss]]  # by true class, weakest first; of many, only each one's first
+
+
+class Row(NamedTuple):
+    name: str
+    counts: list[int]  # by column
+    others: int  # the answers that have no column
+    total: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A confusion matrix, cut down to what a page can show."""
+
+    columns: list[str]  # first the rows' own classes, in their order, so that right answers lie on the diagonal
+    rows: list[Row]
+    left_out: int  # classes that were tested or answered, and are not shown
+
+    @classmethod
+    def of(cls, confusion: Mapping[str, Mapping[str, int]]) -> "Matrix":
+        """From counts by true class and answer. Of many classes, those in the commonest mistakes are kept."""
+        pairs = [(label, answer) for label, answers in confusion.items() for answer in answers]
+        pairs.sort(key=lambda pair: (pair[0] == pair[1], -confusion[pair[0]][pair[1]]))
+        ranked = list(dict.fromkeys(name for pair in pairs for name in pair))
+        shown = ranked[:_MOST_COLUMNS]
+        labels = [name for name in confusion if name in shown]
+        columns = labels + [name for name in shown if name not in confusion]
+        rows = []
+        for label in labels:
+            counts = [confusion[label].get(name, 0) for name in columns]
+            total = sum(confusion[label].values())
+            rows.append(Row(label, counts, total - sum(counts), total))
+        return cls(columns, rows, len(ranked) - len(shown))
 
 
 def render_report(

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from warpedit.errors import WarpeditError
+from warpedit.store.disk import abandoned_scratch, patiently, scratch_folder
 
 # The files that an export of any library may have. One that the next export lacks would mislead its loader.
 EXPORTED = re.compile(
@@ -18,6 +19,11 @@ EXPORTED = re.compile(
     r"special_tokens_map|added_tokens|config_sentence_transformers|"
     r"(preprocessor|processor|tokenizer|sentence_bert)_config)\.json)"
 )
+_CONFIG = "config.json"  # no library loads a folder without it
+# In the scratch folder: the new files, the files that they replace, and the new ones' names while they are moving.
+_NEW = "export"
+_OLD = "old"
+_MOVING = "moving.json"
 
 
 def is_single_file(out: str | os.PathLike[str], kind: str) -> bool:
@@ -32,20 +38,23 @@ def staged(out: str | os.PathLike[str], kind: str) -> Iterator[Path]:
 
     `out` may be new, empty or an earlier export of this kind. An ONNX export may also be one `.onnx` file.
     """
-    target, single = Path(out).expanduser().absolute(), is_single_file(out, kind)
+    target = Path(out).expanduser().absolute()
+    single = is_single_file(out, kind)
+    for scratch in abandoned_scratch(target):
+        _put_back(scratch, target)
     if not single and target.exists() and not (target.is_dir() and _replaceable(target, kind)):
         raise WarpeditError(f"{out} exists and is not an earlier {kind} export. Choose a new or empty folder.")
     with _scratch(target if target.is_dir() else target.parent, out) as scratch:
-        folder = scratch / "export"
+        folder = scratch / _NEW
         folder.mkdir()
         yield folder
         files = files_in(folder)
         for file in files.values():  # safetensors writes owner-only files, which a server could not read
             file.chmod(folder.stat().st_mode & 0o666)
         if single:
-            (folder / "model.onnx").replace(target)
+            patiently((folder / "model.onnx").replace)(target)
         elif target.is_dir():
-            _replace_files(files, target)
+            _replace_files(list(files), scratch, target)
         else:
             folder.replace(target)
 
@@ -55,23 +64,60 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _replace_files(files: dict[str, Path], target: Path) -> None:
-    for name in files:  # first, since only this step takes space
+def _replace_files(names: list[str], scratch: Path, target: Path) -> None:
+    """Move the new files in, or none of them. The folder itself stays: it may be mounted, or hold the user's files.
+
+    The config leaves first and arrives last, so that no reader can load one export's labels on another's weights.
+    """
+    present = files_in(target)
+    stale = [name for name in present if name not in names and EXPORTED.fullmatch(name)]
+    for name in [*names, *stale]:  # first, since only these steps take space
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-    for name, file in files.items():
-        file.replace(target / name)
-    for name, file in files_in(target).items():
-        if name not in files and EXPORTED.fullmatch(name):
-            file.unlink()
-            with suppress(OSError):  # unless it holds more
-                file.parent.rmdir()
+        (scratch / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
+    others = [name for name in names if name != _CONFIG]
+    for name in present.keys() & others:
+        try:
+            os.link(target / name, scratch / _OLD / name)
+        except OSError:
+            shutil.copy2(target / name, scratch / _OLD / name)
+    (scratch / _MOVING).write_text(json.dumps(others), encoding="utf-8")
+    try:
+        for name in [_CONFIG, *stale]:
+            if name in present:
+                patiently((target / name).replace)(scratch / _OLD / name)
+        for name in [*others, _CONFIG]:
+            patiently((scratch / _NEW / name).replace)(target / name)
+    except BaseException:
+        _put_back(scratch, target)
+        raise
+    for name in stale:
+        with suppress(OSError):  # unless it holds more
+            (target / name).parent.rmdir()
+
+
+def _put_back(scratch: Path, target: Path) -> None:
+    """Undo a `_replace_files` that failed or was killed before the new config arrived."""
+    if (target / _CONFIG).exists():
+        return
+    try:
+        names = json.loads((scratch / _MOVING).read_bytes())
+    except (FileNotFoundError, ValueError):  # nothing had moved yet
+        return
+    old = files_in(scratch / _OLD)
+    arrived = files_in(target).keys() & set(names) - files_in(scratch / _NEW).keys()
+    for name in arrived - old.keys():
+        (target / name).unlink()
+    for name in sorted(old, key=lambda name: name == _CONFIG):
+        if name in arrived or not (target / name).exists():
+            old[name].replace(target / name)
 
 
 def write_page(out: str | os.PathLike[str], text: str) -> None:
+    """Replace the file `out` with this text."""
     target = Path(out).expanduser().resolve()
     with _scratch(target.parent, out) as scratch:
         (scratch / "page").write_text(text, encoding="utf-8", errors="backslashreplace")  # file names may be any bytes
-        (scratch / "page").replace(target)
+        patiently((scratch / "page").replace)(target)
 
 
 @contextmanager
@@ -79,17 +125,17 @@ def _scratch(home: Path, out: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary folder in `home`: on the target's file system, so that moves are renames."""
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".warpedit-", dir=home) as scratch:
-            yield Path(scratch)
+        with scratch_folder(home) as scratch:
+            yield scratch
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise WarpeditError(
-            f"Cannot write {out}: {cause}. What was there is unchanged. Free some space, or choose another place."
-        ) from error
+        mend = "Close any program that has it open" if isinstance(error, PermissionError) else "Free some space"
+        message = f"Cannot write {out}: {cause}. What was there is unchanged. {mend}, or choose another place."
+        raise WarpeditError(message) from error
 
 
 def _replaceable(folder: Path, kind: str) -> bool:
     try:
-        return json.loads((folder / "config.json").read_bytes())["warpedit"]["format"] == kind
+        return json.loads((folder / _CONFIG).read_bytes())["warpedit"]["format"] == kind
     except (OSError, ValueError, KeyError, TypeError):
         return all(entry.name.startswith(".") for entry in folder.iterdir())

@@ -34,11 +34,14 @@ def quantise(graph: onnx.GraphProto, delicate: Collection[str]) -> None:
     hurts most in small tensors (the stem, depthwise filters, the head), so the `delicate` get 16 bits, and then
     the smallest do for as long as the file stays within `_SIZE_RATIO` of its size.
     """
-    limit, weights = _SIZE_RATIO * graph.ByteSize(), []
+    limit = _SIZE_RATIO * graph.ByteSize()
+    weights = []
     for tensor in [tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT]:
-        name, weight = tensor.name, numpy_helper.to_array(tensor)
+        name = tensor.name
+        weight = numpy_helper.to_array(tensor)
         if weight.size >= _SMALLEST and weight.squeeze().ndim > 1 and np.abs(weight).max() < _LARGEST:
-            tensor.name, scale = f"{name}.whole", graph.initializer.add(name=f"{name}.scale")
+            tensor.name = f"{name}.whole"
+            scale = graph.initializer.add(name=f"{name}.scale")
             # Not DequantizeLinear, which onnxruntime would run again for every photo.
             graph.node.insert(0, helper.make_node("Mul", [f"{name}.float", scale.name], [name]))
             graph.node.insert(0, helper.make_node("Cast", [tensor.name], [f"{name}.float"], to=TensorProto.FLOAT))

@@ -10,9 +10,10 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from warpedit.store.disk import PARTIAL, write_atomically
+from warpedit.store.disk import PARTIAL, Content, held, sizes_in, write_atomically
 
 LOCAL = "local"
+THUMBNAILS = "thumbnails"
 WEIGHTS = r"weights(-[0-9a-f]{16}){2}\.safetensors"
 _EXAMPLES = re.compile(r"examples-([0-9a-f]{16})\.safetensors")
 _SOURCES = re.compile(r"sources-([0-9a-f]{16})\.json")
@@ -21,8 +22,8 @@ _SOURCES = re.compile(r"sources-([0-9a-f]{16})\.json")
 class Local:
     def __init__(self, folders: list[Path]) -> None:
         self._folders = folders  # shared with the owner, who adds to it
-        self._sources: dict[str, bytes] = {}
-        self.dropped: set[str] = set()  # ids of pruned examples, whose thumbnails the next save deletes
+        self._sources: dict[str, Content] = {}
+        self.dropped: set[str] = set()
 
     def put_sources(self, examples_file: str, sources: Sequence[str | None]) -> None:
         if any(sources):
@@ -42,15 +43,15 @@ class Local:
                 (folder / LOCAL).mkdir(exist_ok=True)
                 write_atomically(folder / LOCAL / name, data, sync=False)
 
-    def sweep(self, folder: Path, listed: Container[str]) -> None:
-        for name in _names_in(folder):
-            match = _SOURCES.fullmatch(name)
-            if (match and f"examples-{match[1]}.safetensors" not in listed) or re.fullmatch(PARTIAL, name):
-                (folder / LOCAL / name).unlink(missing_ok=True)
+    def hold(self, folder: Path, listed: Iterable[str]) -> None:
+        """Keep the sources of these files readable, whatever another process deletes."""
+        wanted = {_sources_name(name) for name in listed if _EXAMPLES.fullmatch(name)} - self._sources.keys()
+        for name in wanted & sizes_in(folder / LOCAL).keys():
+            with suppress(FileNotFoundError):
+                self._sources[name] = held(folder / LOCAL / name)
 
     def drop_thumbnails(self, folder: Path) -> None:
-        while self.dropped and not (folder / LOCAL / "thumbnails").is_symlink():
-            (folder / LOCAL / "thumbnails" / f"{self.dropped.pop()}.jpg").unlink(missing_ok=True)
+        self.dropped.clear()
 
     def weights(self, key: str) -> bytes | None:
         """The tuned layers that `key` names, if some folder has them whole."""
@@ -74,9 +75,21 @@ class Local:
                 write_atomically(folder / LOCAL / _weights_name(key, data), data, sync=False, durable=False)
 
     def _read(self, name: str) -> bytes | None:
-        paths = (folder / LOCAL / name for folder in self._folders)
-        found = (path.read_bytes() for path in paths if path.is_file() and not path.is_symlink())
-        return self._sources.get(name) or next(found, None)
+        return bytes(self._sources[name]) if name in self._sources else None
+
+
+def unwanted_in(folder: Path, listed: Container[str], example_ids: Callable[[], Container[str]]) -> list[Path]:
+    """The files of `folder`/local that belong to no `listed` state file, or to no example in those."""
+    unwanted = []
+    for name in _names_in(folder):
+        match = _SOURCES.fullmatch(name)
+        if (match and f"examples-{match[1]}.safetensors" not in listed) or re.fullmatch(PARTIAL, name):
+            unwanted.append(folder / LOCAL / name)
+    thumbnails = folder / LOCAL / THUMBNAILS
+    if not thumbnails.is_symlink() and (names := sizes_in(thumbnails)):
+        ids = example_ids()
+        unwanted += [thumbnails / name for name in names if name.partition(".")[0].partition("-")[0] not in ids]
+    return unwanted
 
 
 def _names_in(folder: Path) -> list[str]:

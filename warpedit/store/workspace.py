@@ -12,44 +12,63 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from warpedit.errors import WarpeditError
-from warpedit.store.disk import PARTIAL, sizes_in, sync_folder, write_atomically
-from warpedit.store.files import Files, check_json_size
-from warpedit.store.local import LOCAL, WEIGHTS
+from warpedit.store.disk import PARTIAL, patiently, sizes_in, sweep_scratch, sync_folder, write_atomically
+from warpedit.store.files import Files, check_json_size, damaged, missing
+from warpedit.store.local import LOCAL, WEIGHTS, unwanted_in
 from warpedit.store.manifest import MANIFEST, STATE, STORED_NAME, Manifest, Session, Setup, Stored, read_manifest
 
 logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _OURS = re.compile(f"{PARTIAL}|{STORED_NAME}|{WEIGHTS}")
+_ID_BYTES = 6  # of an example's hash
+
+_last_read: dict[bytes, Manifest] = {}  # one entry, so that a save need not parse what it has just read or written
 
 
 class Workspace:
     """Immutable: a new session gives a new workspace, over the same `files`."""
 
     def __init__(self, manifest: Manifest, files: Files) -> None:
-        self.manifest, self.files = manifest, files
+        self.manifest = manifest
+        self.files = files
         files.users.add(self)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Workspace":
-        folder = Path(path).expanduser()
+        """The workspace in a folder, as it was at one moment, whatever another process is doing to it."""
+        folder = Path(path).expanduser().absolute()
         if not folder.is_dir():
             raise WarpeditError(f"No such folder: {path}. `warpedit init` creates a workspace.")
-        files = Files(folder.absolute())
-        if (manifest := _manifest_in(folder, files)) is None:
-            raise WarpeditError(f"{path} is not a workspace: it has no {MANIFEST}. `warpedit init` creates one.")
-        workspace, sizes = cls(manifest, files), sizes_in(folder / STATE)
-        for name, stored in workspace.listed.items():
-            if sizes.get(name) != stored.size:
-                files.path(stored)  # says what is wrong with it
-        return workspace
+        while manifest := _manifest_in(folder):
+            workspace = cls(manifest, Files(folder))
+            try:
+                workspace._hold(folder)
+                return workspace
+            except WarpeditError:
+                if _manifest_in(folder) == manifest:  # or else a prune has just replaced those files
+                    raise
+        raise WarpeditError(f"{path} is not a workspace: it has no {MANIFEST}. `warpedit init` creates one.")
+
+    def _hold(self, folder: Path) -> None:
+        sizes = sizes_in(folder / STATE)
+        for name, stored in self.listed.items():
+            if name not in sizes:
+                raise missing(folder / STATE / name)
+            if sizes[name] != stored.size:
+                raise damaged(folder / STATE / name)
+        try:
+            self.files.hold(folder, self.listed)
+        except FileNotFoundError as error:
+            raise missing(Path(error.filename)) from error
 
     @cached_property
     def listed(self) -> dict[str, Stored]:
@@ -98,7 +117,7 @@ class Workspace:
             check_vacant(path)
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            there = _manifest_in(folder, self.files)
+            there = _manifest_in(folder)
             if there and not self.manifest.continues(there):
                 raise WarpeditError(
                     f"{path} holds sessions that this model lacks, and saving would lose them. "
@@ -110,20 +129,18 @@ class Workspace:
                     "Load it again and repeat the change, or use another folder."
                 )
             (folder / STATE).mkdir(exist_ok=True)
-            try:
-                self._write(folder, there.files() if there else {})
-            finally:
-                _sweep(folder, self.files)
-        self.files.also_in(folder)
+            self._write(folder, there.files() if there else {})
+            self.files.hold(folder, self.listed)
 
     def _write(self, folder: Path, saved: dict[str, Stored]) -> None:
-        sizes, data = sizes_in(folder / STATE), self.manifest.to_bytes()
+        sizes = sizes_in(folder / STATE)
         for name, stored in self.listed.items():
             if name not in saved or sizes.get(name) != stored.size:
                 write_atomically(folder / STATE / name, self.files.read(stored), sync=False)
         sync_folder(folder / STATE)  # those renames must be on disk before the manifest's is
         self.files.local.save_sources(folder, self.listed)
-        self.files.last_manifest = data, self.manifest
+        data = self.manifest.to_bytes()
+        _remember(data, self.manifest)
         write_atomically(folder / MANIFEST, data)
 
 
@@ -138,8 +155,13 @@ def check_vacant(path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def locked(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the workspace against other writers. The system drops the lock if the process dies."""
-    lock = FileLock(Path(path).expanduser().resolve() / _LOCK, is_singleton=True)
+    """Hold the workspace against other writers. The system drops the lock if the process dies.
+
+    Every writer tidies the folder as it leaves, whether it saved, failed or had nothing to do. So what a killed
+    one left undone is finished by the next.
+    """
+    folder = Path(path).expanduser().resolve()
+    lock = FileLock(folder / _LOCK, is_singleton=True)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -148,32 +170,62 @@ def locked(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()
+        try:
+            if lock.lock_counter == 1:
+                _sweep(folder)
+        finally:
+            lock.release()
 
 
-def _manifest_in(folder: Path, files: Files) -> Manifest | None:
+def _manifest_in(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
     for link in (path, folder / STATE, folder / LOCAL):
         if link.is_symlink():
             raise WarpeditError(f"{link} is a link. A workspace must hold its own files: copy them in.")
     if not path.is_file():
         return None
-    check_json_size(path)
-    data, last = path.read_bytes(), files.last_manifest
-    if last is None or last[0] != data:
-        last = files.last_manifest = data, read_manifest(data, str(path))
-    return last[1]
+    check_json_size(path, path.stat().st_size)
+    data = patiently(path.read_bytes)()
+    return _last_read.get(data) or _remember(data, read_manifest(data, str(path)))
 
 
-def _sweep(folder: Path, files: Files) -> None:
-    """Delete what was pruned, and what an interrupted or failed save left behind."""
-    manifest = _manifest_in(folder, files)
-    wanted = manifest.files() if manifest else {}
-    unwanted = [folder / STATE / name for name in os.listdir(folder / STATE) if name not in wanted]  # noqa: PTH208
-    for path in [*folder.glob(".partial-*"), *unwanted]:
-        if _OURS.fullmatch(path.name):
-            path.unlink()
-    files.local.sweep(folder, wanted)
+def _remember(data: bytes, manifest: Manifest) -> Manifest:
+    _last_read.clear()
+    _last_read[data] = manifest
+    return manifest
+
+
+def _sweep(folder: Path) -> None:
+    """Delete what was pruned or erased, and what a failed or killed change left behind."""
+    sweep_scratch()
+    try:
+        unwanted = _unwanted(folder)
+    except (WarpeditError, OSError, SafetensorError):  # in a damaged workspace, any file may be what saves it
+        return
+    for path in unwanted:
+        try:
+            patiently(path.unlink)(missing_ok=True)
+        except OSError as error:
+            logger.warning("%s could not be deleted (%s). The next change will try again.", path, error.strerror)
+
+
+def _unwanted(folder: Path) -> list[Path]:
+    manifest = _manifest_in(folder)
+    listed = manifest.files() if manifest else {}
+    unlisted = [folder / STATE / name for name in sizes_in(folder / STATE).keys() - listed.keys()]
+    ours = [path for path in [*folder.glob(".partial-*"), *unlisted] if _OURS.fullmatch(path.name)]
+
+    def example_ids() -> set[str]:
+        blocks = [folder / STATE / name for name in listed if name.startswith("examples-")]
+        return {one for path in blocks for one in _ids_in(path)}
+
+    return ours + unwanted_in(folder, listed, example_ids)
+
+
+@lru_cache(4096)
+def _ids_in(block: Path) -> list[str]:
+    with safe_open(block, "np") as file:
+        return [digest[:_ID_BYTES].tobytes().hex() for digest in file.get_tensor("digests")]
 
 
 def _is_ours(path: Path) -> bool:
