@@ -12,7 +12,7 @@ from tests.store.hub_standin import StandIn
 from warpedit.cli import main
 from warpedit.encoders.loading import load_backbone
 
-SHARED = Path(__file__).parents[2] / "shared" / "data"
+SHARED = Path(os.environ.get("WARPEDIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
@@ -26,7 +26,7 @@ def seeded():
 @pytest.fixture(scope="session")
 def real_data():
     if not SHARED.is_dir():
-        pytest.skip("needs the real data sets in ../shared/data; see docs/development.md")
+        pytest.skip("needs the real data sets in ../shared/data; see docs/explanation/development.md")
     return SHARED
 
 
