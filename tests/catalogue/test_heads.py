@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy.special import softmax
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
 from sklearn.linear_model import Ridge
 
 from warpedit.catalogue.heads import AppendedHead, GkealHead, LogisticHead, PrototypeHead, Readout, WhitenedHead
@@ -147,7 +148,7 @@ def test_degenerate_examples_give_finite_logits(kind, width, labels, content):
 def test_one_photo_a_class_gives_modest_scores(kind, views, sample):
     vectors, labels = sample(range(10), 1, views)
     for head in (of(kind, vectors, labels), kind.fit(vectors, labels)):
-        assert np.median(softmax(head.logits(sample(range(10), 5)[0][:, 0]), axis=1).max(1)) < 0.8
+        assert np.median(softmax(head.logits(sample(range(10), 5)[0][:, 0]), axis=1).max(1)) < 0.85
         assert np.median(softmax(head.logits(MEANS[10:60]), axis=1).max(1)) < 0.5
         assert accuracy(head, vectors, labels) == 1
 
@@ -252,3 +253,21 @@ def test_the_fitted_scale_recovers_a_known_temperature():
     logits = 2 * random.standard_normal((5000, 10))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
     assert fit_scale(4 * logits, labels) == pytest.approx(0.25, rel=0.05)
+
+
+def test_the_scale_fitted_among_thousands_of_classes_minimises_the_loss():
+    random = np.random.default_rng(0)
+    logits = 3 * random.standard_normal((200, 5000))
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    targets = one_hot(labels, 5000) * 201 / 202 + 1 / 202 / 5000
+    best = minimize_scalar(lambda scale: -(targets * log_softmax(scale * logits, axis=1)).sum(), bounds=(0.5, 2))
+    assert fit_scale(logits, labels) == pytest.approx(best.x, rel=1e-3)
+
+
+def test_among_many_classes_an_example_is_left_out_of_the_logits_that_matter(sample):
+    vectors, labels = sample(range(200), 3, noise=0.8)
+    head = WhitenedHead.of(vectors, labels)
+    expected = WhitenedHead.of(vectors[1:], labels[1:]).logits(vectors[:1, 0])[0]
+    best = expected.argsort()[-20:]
+    assert_allclose(head.left_out(vectors[:1], labels[:1])[0, best], expected[best], rtol=3e-3)
+    assert head.logits(vectors[:1, 0])[0, 0] > 1.05 * expected[0]

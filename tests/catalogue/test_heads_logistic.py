@@ -1,11 +1,12 @@
 import numpy as np
+import pytest
 from numpy.linalg import norm
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from tests.catalogue.test_heads import MEANS, WIDTH, accuracy, joined, of, sample  # noqa: F401
-from warpedit.catalogue.heads import LogisticHead, WhitenedHead, with_names
+from warpedit.catalogue.heads import LogisticHead, WhitenedHead, logistic, with_names
 from warpedit.catalogue.heads.statistics import one_hot
 
 # ruff: noqa: F811
@@ -17,17 +18,22 @@ def two_ways_of_saying_it(sample, count):
     return vectors, labels % 6
 
 
-def test_its_rows_minimise_the_stated_loss(sample):
+@pytest.mark.parametrize("size", [6, 3])
+def test_its_rows_minimise_the_stated_loss_in_each_neighbourhood(sample, monkeypatch, size):
+    monkeypatch.setattr(logistic, "_NEIGHBOURHOOD", size)
     vectors, labels = joined(two_ways_of_saying_it(sample, 2), sample([0], 9, views=1))
     head = LogisticHead.fit(vectors, labels)
     root = np.linalg.cholesky(head._geometry.precision(np.eye(WIDTH)))
     white = (vectors[:, 0] - head._geometry.centre) @ root
     points = white / norm(white, axis=1).mean()
-    start = WhitenedHead._rows.fget(head) @ np.linalg.inv(root).T
+    start = head._whitened_rows @ np.linalg.inv(root).T
     targets = one_hot(labels, 6) * (len(labels) / 6 / np.bincount(labels))
+    first = np.isin(np.arange(6), head._correction.regressions[0].classes)
+    assert first.sum() == size
+    apart = first[labels, None] != first
 
     def loss(change):
-        logits = points @ (10 * start + change.reshape(start.shape)).T
+        logits = points @ (10 * start + change.reshape(start.shape)).T - 1e4 * apart
         return -(targets * log_softmax(logits, axis=1)).sum() + 0.1 * change @ change / 2
 
     change = minimize(loss, np.zeros(start.size), method="L-BFGS-B").x.reshape(start.shape)
@@ -67,3 +73,17 @@ def test_a_name_is_one_more_example_only_where_the_examples_bear_it_out(sample):
     assert_allclose(with_names(head, names).logits(MEANS), expected.logits(MEANS))
     assert not np.allclose(expected.logits(MEANS), head.logits(MEANS), atol=1e-2)
     assert_allclose(with_names(head, 2 * MEANS[:6].mean(0) - MEANS[:6]).logits(MEANS), head.logits(MEANS))
+
+
+def test_similar_classes_share_a_neighbourhood_of_bounded_size():
+    families = np.arange(250) % 5
+    groups = logistic._neighbourhoods(families[:, None] * MEANS[0] + 0.1 * MEANS[:250], 5)
+    assert sorted(np.concatenate(groups).tolist()) == list(range(250))
+    assert [len(set(families[group])) for group in groups] == [1] * 5
+
+
+def test_neighbourhoods_do_not_depend_on_the_order_of_classes_or_examples(sample, monkeypatch):
+    monkeypatch.setattr(logistic, "_NEIGHBOURHOOD", 5)
+    vectors, labels = sample(range(14), 5, views=1, noise=1.0)
+    backwards = LogisticHead.of(vectors[::-1], 13 - labels[::-1])
+    assert_allclose(backwards.logits(MEANS)[:, ::-1], LogisticHead.of(vectors, labels).logits(MEANS), atol=1e-3)

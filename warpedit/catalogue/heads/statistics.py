@@ -18,6 +18,7 @@ Array = NDArray[Any]
 
 CHUNK = 2048  # examples at a time, so that float64 copies stay small
 _MOST_HELD_OUT_LOGITS = 20_000_000
+_RANK_BINS = 512
 
 
 def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
@@ -80,7 +81,7 @@ def trace(scatter: Array) -> float:
 
 @dataclass(frozen=True)
 class Precision:
-    """Multiplies rows by (weight × scatter + ridge × I)⁻¹."""
+    """Multiplies rows by (weight × scatter + ridge × I)⁻¹, in their own precision."""
 
     matrix: Array  # that inverse, or Q where the inverse is (I − QᵀQ) / ridge
     ridge: float
@@ -97,9 +98,10 @@ class Precision:
 
     def __call__(self, rows: Array) -> Array:
         flat = rows.reshape(-1, rows.shape[-1])  # one large product is faster than a stack of small ones
-        if len(self.matrix) == self.matrix.shape[1]:
-            return (flat @ self.matrix).reshape(rows.shape)
-        return (flat - flat @ self.matrix.T @ self.matrix).reshape(rows.shape) / self.ridge
+        matrix = self.matrix.astype(rows.dtype, copy=False)
+        if len(matrix) == matrix.shape[1]:
+            return (flat @ matrix).reshape(rows.shape)
+        return (flat - flat @ matrix.T @ matrix).reshape(rows.shape) / self.ridge
 
     def freedom(self) -> float:
         """The trace of weight × scatter × the inverse: how many directions the scatter fills."""
@@ -161,10 +163,15 @@ def fit_scale(logits: Array, labels: Array) -> float:
     unit = logits / spread
     smoothing = 1 / (len(labels) + 2)
     target = (1 - smoothing) * unit[np.arange(len(labels)), labels].mean() + smoothing * unit.mean()
+    # Among many classes, low logits of about the same rank count as so many copies of their mean.
+    edges = np.unique(np.geomspace(1, unit.shape[1] + 1, _RANK_BINS).round().astype(int)) - 1
+    sizes = np.diff(edges)
+    binned = -np.add.reduceat(np.sort(-unit, axis=1), edges[:-1], axis=1) / sizes
 
     def slope(log_factor: float) -> float:
         """The loss is convex, and its slope is the expected logit less the target's."""
-        return float((softmax(unit * math.exp(log_factor), axis=1) * unit).sum(1).mean() - target)
+        chances = softmax(binned * math.exp(log_factor) + np.log(sizes), axis=1)
+        return float((chances * binned).sum(1).mean() - target)
 
     low, high = math.log(0.05), math.log(50)
     if slope(low) >= 0:

@@ -15,7 +15,6 @@ from warpedit.catalogue.heads.statistics import (
     class_sums,
     fit_scale,
     grown,
-    one_hot,
     summed_into,
     trace,
     validation_split,
@@ -26,6 +25,7 @@ _SHRINKAGES = (0.2, 0.1, 0.4, 0.7)  # the usual one first
 # A mean of n photos is longer than the true mean by its sampling noise, which holds few-shot classes back.
 # Taking all of that off would overshoot, because their direction is noisier too.
 _NOISE_CORRECTION = 0.35
+_RIVALS = 64  # for each example that is left out, the classes whose logits are computed again
 
 
 class _Geometry(NamedTuple):
@@ -112,7 +112,10 @@ class WhitenedHead(Head):
         return replace(self, sums=sums, counts=counts, scatter=scatter)
 
     def left_out(self, vectors: Array, labels: Array, base: bool = False) -> Array:
-        """Each example leaves its class's mean, the centre and the scatter, the last by Woodbury's identity."""
+        """Each example leaves its class's mean, the centre and the scatter, the last by Woodbury's identity.
+
+        Classes that are far from winning it keep their logits.
+        """
         centre, precision, weight, pulled, squares, noise = self._geometry
         vectors = vectors.astype(np.float64)
         counts = self.counts[labels, None]
@@ -125,19 +128,26 @@ class WhitenedHead(Head):
         removed = math.sqrt(weight) * np.concatenate([within, between[:, None]], axis=1)
         query = vectors[:, 0] - centre + share * shift
 
+        logits = (vectors[:, 0] - centre).astype(np.float32) @ self._whitened_rows.T
+        np.put_along_axis(logits, labels[:, None], np.inf, axis=1)
+        rivals = np.argpartition(logits, max(0, len(self) - _RIVALS), axis=1)[:, -_RIVALS:]
+        own = (rivals == labels[:, None]).astype(np.float64)
+
         stack = np.concatenate([query[:, None], shift[:, None], removed], axis=1)  # (examples, k, width)
         gram = precision(stack) @ stack.swapaxes(1, 2)  # (examples, k, k)
-        toward = np.tensordot(stack, pulled, axes=(2, 1))  # (examples, k, classes)
-        own = one_hot(labels, len(self))
-        moved = share - own.astype(np.float64)  # class c's direction gains moved[c] × shift
+        toward = stack @ pulled[rivals].swapaxes(1, 2)  # (examples, k, rivals)
+        moved = share - own  # class c's direction gains moved[c] × shift
         seen = toward + gram[:, :, 1:2] * moved[:, None]
         back = np.linalg.inv(np.eye(removed.shape[1]) - gram[:, 2:, 2:]) @ seen[:, 2:]
         products = seen[:, 0] + (gram[:, 2:, :1] * back).sum(1)
-        lengths = squares + moved * (toward[:, 1] + seen[:, 1]) + (seen[:, 2:] * back).sum(1)
-        return (self.scale * products / _corrected_length(lengths, noise / (self.counts - own))).astype(np.float32)
+        lengths = squares[rivals] + moved * (toward[:, 1] + seen[:, 1]) + (seen[:, 2:] * back).sum(1)
+        lengths = _corrected_length(lengths, noise / (self.counts[rivals] - own))
+        np.put_along_axis(logits, rivals, products / lengths, axis=1)
+        return np.float32(self.scale) * logits
 
     def landmarks(self) -> Array:
-        return (self.sums / self.counts[:, None]).astype(np.float32)
+        means = np.empty(self.sums.shape, np.float32)
+        return np.divide(self.sums, self.counts[:, None], out=means, casting="same_kind")
 
     @property
     def width(self) -> int:
@@ -147,32 +157,38 @@ class WhitenedHead(Head):
         return len(self.sums)
 
     def build(self) -> Readout:
-        weight = self.scale * self._rows
-        return Readout.linear(weight, -weight @ self._geometry.centre)
+        weight = np.float32(self.scale) * self._rows
+        return Readout.linear(weight, -(weight @ self._geometry.centre))
 
     def objective(self, scale: float | None = None) -> Objective:
-        weight = ((scale or COSINE_SCALE) * self._rows).astype(np.float32)
-        centre = self._geometry.centre.astype(np.float32)
+        weight = np.float32(scale or COSINE_SCALE) * self._rows
         precision = self._geometry.precision(np.eye(self.width)).astype(np.float32)
-        return Objective(weight, np.zeros(len(self), np.float32), centre, precision, cosine=True)
+        return Objective(weight, np.zeros(len(self), np.float32), self._geometry.centre, precision, cosine=True)
 
     @property
     def _rows(self) -> Array:
+        return self._whitened_rows
+
+    @cached_property
+    def _whitened_rows(self) -> Array:
         geometry = self._geometry
-        return geometry.pulled / _corrected_length(geometry.squares, geometry.noise / self.counts)[:, None]
+        lengths = _corrected_length(geometry.squares, geometry.noise / self.counts)
+        return geometry.pulled / lengths[:, None].astype(np.float32)
 
     @cached_property
     def _geometry(self) -> _Geometry:
-        means = self.sums / self.counts[:, None]
+        offsets = self.landmarks()
         shrinkage = float(self.shrinkage)
         photos = float(self.photos)
-        centre = means.mean(0) if len(self) > 1 else np.zeros(self.width)
+        centre = (1 / self.counts @ self.sums / len(self) * (len(self) > 1)).astype(np.float32)
         # The floor keeps the inverse finite when all examples of each class are alike.
-        level = max(trace(self.scatter) / photos / self.width, 1e-6 * float(np.square(means).mean()) + 1e-30)
+        floor = 1e-6 * float(np.vdot(offsets, offsets)) / offsets.size + 1e-30
+        level = max(trace(self.scatter) / photos / self.width, floor)
         weight = (1 - shrinkage) / photos
         precision = Precision.of(self.scatter, weight, shrinkage * level)
-        pulled = precision(means - centre)
-        squares = (pulled * (means - centre)).sum(1)
+        offsets -= centre
+        pulled = precision(offsets)
+        squares = np.einsum("ij,ij->i", pulled, offsets)
         return _Geometry(centre, precision, weight, pulled, squares, precision.freedom() / (1 - shrinkage))
 
 
