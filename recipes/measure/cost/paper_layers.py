@@ -1,7 +1,7 @@
 """WaRP as the paper describes its implementation, kept as the baseline for speed.
 
 Each rotated layer is three layers (Uᵀ, the masked W̃, V), everything is float32, the whole network runs at
-every step, and each basis is a full SVD. Layers before the rotated ones take no gradient.
+every step, and each basis is whole. Layers before the rotated ones take no gradient.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,7 +17,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class ThreeLayers(nn.Module):
     def __init__(self, layer: Any, U: Tensor) -> None:
         super().__init__()
-        self.layer, self.scoring = layer, False
+        self.layer = layer
+        self.scoring = False
         self.U = nn.Buffer(U)
         self.V = nn.Buffer(torch.eye(len(layer.weight), device=U.device))
         self.coordinates = nn.Parameter(layer.weight.detach().flatten(1) @ U)
@@ -25,7 +26,8 @@ class ThreeLayers(nn.Module):
         self.filters = nn.Buffer(U.T.reshape(-1, *layer.weight.shape[1:]).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        layer, free = self.layer, self.coordinates
+        layer = self.layer
+        free = self.coordinates
         W = free if self.scoring else torch.where(self.mask, free.detach(), free)
         if isinstance(layer, nn.Linear):
             return F.linear(F.linear(F.linear(x, self.filters), W), self.V, layer.bias)
@@ -61,9 +63,11 @@ def second_moments(model: nn.Module, names: list[str], batches: Iterable[Tensor]
 
 def rotate(model: nn.Module, moments: dict[str, Tensor]) -> dict[str, ThreeLayers]:
     model.requires_grad_(False)
-    layers = {name: ThreeLayers(model.get_submodule(name), torch.linalg.svd(C).U) for name, C in moments.items()}
-    for name, layer in layers.items():
-        model.set_submodule(name, layer)
+    layers = {}
+    for name, moment in moments.items():
+        basis = torch.linalg.eigh(moment.double()).eigenvectors.float()
+        layers[name] = ThreeLayers(model.get_submodule(name), basis)
+        model.set_submodule(name, layers[name])
     return layers
 
 

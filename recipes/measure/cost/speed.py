@@ -1,86 +1,125 @@
-"""Benchmark D: one 5-way 5-shot session, against the paper's implementation.
+"""The CPU time of one session of 5 classes with 5 photos each, against the WaRP paper's own implementation.
 
-python -m recipes.measure.cost.speed --data DATA --out DIR
+    python -m recipes.measure.cost.speed --data DATA
 
-DATA is the Grocery Store data set of the `grocery` recipe. Needs the `speed` extra, and an idle machine.
+DATA holds grocery/. Three sessions learn the same photos, on one thread, and each is timed from the undecoded photos to
+the masks for the next session:
+
+- `baseline` is the paper's method as the paper implements it. Its steps are all alike, so a few are timed and scaled.
+- `paper` is the same method through `SessionTrainer`.
+- `default` is `Editor.add`, with no setting given.
+
+What comes before the first session is not timed, and takes few base photos to save time.
 """
 
 import argparse
+import copy
 import json
-import tempfile
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from recipes.measure.cost.commands import measured, warpedit
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-_DEFAULT_MODEL = "timm/resnet18.a1_in1k"
-_MOST_WEIGHT_DIFFERENCE = 0.05  # of the change that tuning made, which is small enough for rounding to show
+from recipes.measure.cost import paper_layers
+from recipes.measure.features import read_split
+from warpedit import Editor, SessionTrainer
+from warpedit.data.items import Item, Items
+from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.loading import load_backbone
+from warpedit.records import PAPER_TUNING
+
+_WAYS = 5
+_SHOTS = 5
+_BASE_PHOTOS = 3  # of each class
+_STAGES = ["model.layer3", "model.layer4"]
 
 
-def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    (scratch / "options.json").write_text(json.dumps(vars(options), default=str))
+def cpu_seconds(work: Callable[[], object]) -> float:
+    started = time.process_time()
+    work()
+    return time.process_time() - started
 
-    def part(name: str) -> dict[str, Any]:
-        print(f"Measuring: {name}", flush=True)
-        usage = measured(Path(__file__).with_name("speed_methods.py"), name, scratch)
-        return json.loads((scratch / f"{name}.json").read_bytes()) | {"peak_mb": usage["peak_mb"]}
 
-    machine = part("prepare")
-    methods = {name: part(name) for name in ("baseline", "paper")}
-    if methods["paper"]["weight_difference"] > _MOST_WEIGHT_DIFFERENCE:
-        raise SystemExit(f"The baseline and the paper-exact setting gave different weights: {methods['paper']}")
-    methods |= {name: part(name) for name in ("default", "unprotected", "lora")}
-    if methods["default"]["bf16"]:
-        methods["default_float32"] = part("default_float32")
-    if options.model == _DEFAULT_MODEL:  # the default tunes one stage of it, and the baseline two
-        methods["default_two_stages"] = part("default_two_stages")
-    work, baseline, default = scratch / "work", methods["baseline"], methods["default"]
-    commands = {"add": warpedit("add", work, scratch / "new"), "--help": warpedit("--help")}
-    commands |= {name: warpedit(name, work) for name in ("classes", "log")}
-    notes = [f"The baseline's statistics and scores are timed on {options.setup_photos} photos and scaled to all."]
-    if options.steps < 30:
-        notes.append(f"The baseline and the paper-exact setting are timed on {options.steps} steps and scaled to 30.")
-    return {
-        "model": options.model,
-        "device": machine["device"],
-        "threads": machine["threads"],
-        "precision": "bf16" if default["bf16"] else "float32",
-        "speedup": {
-            "session": baseline["session"] / default["session"],
-            "session_float32": baseline["session"] / methods.get("default_float32", default)["session"],
-            "session_paper": baseline["session"] / methods["paper"]["session"],
-            "setup": baseline["setup"] / default["setup"],
-        },
-        "protected_step_cost": default["step"] / methods["unprotected"]["step"],
-        "methods": methods,
-        "commands": commands,
-        "inference": part("inference"),
-        "notes": notes,
+def batch_of(photos: list[Item], names: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
+    inputs = backbone.collate([backbone.prepare(photo.open()) for photo in photos])
+    return inputs, torch.tensor([names.index(photo.label or "") for photo in photos])
+
+
+def default_session(model: str, base: list[Item], shots: list[Item]) -> float:
+    editor = Editor.create(model, base=Items(base), base_epochs=0, device="cpu")
+    return statistics.median(cpu_seconds(partial(copy.copy(editor).add, Items(shots))) for _ in range(3))
+
+
+def paper_session(model: str, base: list[Item], shots: list[Item], names: list[str]) -> float:
+    backbone = load_backbone(model)
+    settings = PAPER_TUNING.model_dump(exclude_unset=True) | {"layers": _STAGES, "precision": "float32"}
+    trainer = SessionTrainer(backbone, head="prototype", device="cpu", **settings)
+    trainer.fit_base([batch_of(base, names, backbone)])
+    return cpu_seconds(lambda: trainer.fit_session([batch_of(shots, names, backbone)]))
+
+
+def baseline_session(model: str, base: list[Item], shots: list[Item], names: list[str], steps: int) -> float:
+    backbone = load_backbone(model)
+    base_inputs, base_labels = batch_of(base, names, backbone)
+    with torch.no_grad():
+        base_vectors = backbone(base_inputs)
+    prototypes = torch.zeros(len(names), base_vectors.shape[1]).index_add(0, base_labels, base_vectors)
+
+    def loss(inputs: Tensor, labels: Tensor) -> Tensor:
+        cosines = F.normalize(backbone(inputs)) @ F.normalize(prototypes).T
+        return F.cross_entropy(16 * cosines, labels)
+
+    def protect(inputs: Tensor, labels: Tensor) -> None:
+        singly = zip(inputs.split(1), labels.split(1), strict=True)
+        paper_layers.grow_masks(layers, paper_layers.score(layers, loss, singly), PAPER_TUNING.fraction)
+
+    convolutions = [
+        name
+        for name, module in backbone.named_modules()
+        if isinstance(module, torch.nn.Conv2d) and name.startswith(tuple(_STAGES))
+    ]
+    layers = paper_layers.rotate(backbone, paper_layers.second_moments(backbone, convolutions, [base_inputs]))
+    protect(base_inputs[:_SHOTS], base_labels[:_SHOTS])
+
+    started = time.process_time()
+    inputs, labels = batch_of(shots, names, backbone)
+    with torch.no_grad():
+        prototypes.index_add_(0, labels, backbone(inputs))
+    tuning = cpu_seconds(partial(paper_layers.tune, layers, loss, inputs, labels, steps, 0.01))
+    protect(inputs, labels)
+    return time.process_time() - started + tuning / steps * (PAPER_TUNING.steps - steps)
+
+
+def measure(data: Path, model: str, base_classes: int, baseline_steps: int) -> dict[str, Any]:
+    train = read_split(data, "grocery", "train")
+    names = train.names[: base_classes + _WAYS]
+
+    def photos(classes: list[str], count: int) -> list[Item]:
+        return [train.items[row] for name in classes for row in train.shots(name, 0, count)]
+
+    shots = photos(names[base_classes:], _SHOTS)
+    one_of_each = photos(names[:base_classes], 1)
+    seconds = {
+        "default": default_session(model, photos(names[:base_classes], _BASE_PHOTOS), shots),
+        "paper": paper_session(model, one_of_each, shots, names),
+        "baseline": baseline_session(model, one_of_each, shots, names, baseline_steps),
     }
-
-
-def table(results: dict[str, Any]) -> str:
-    columns = {"setup": ".1f", "session": ".1f", "step": ".2f", "accuracy": ".1%", "peak_mb": ".0f", "state_mb": ".1f"}
-    lines = ["| Method | Set-up, s | Session, s | Step, s | Accuracy | Peak MB | State MB |", "|---" * 7 + "|"]
-    for name, method in results["methods"].items():
-        cells = ["–" if method[key] is None else format(method[key], spec) for key, spec in columns.items()]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    speedups = ", ".join(f"{key} {value:.1f}×" for key, value in results["speedup"].items())
-    return "\n".join([*lines, "", f"Speed-ups: {speedups}.", *results["notes"], ""])
+    speedups = {name: seconds["baseline"] / seconds[name] for name in ("default", "paper")}
+    return {"model": model, "cpu_seconds": seconds, "times_as_fast": speedups}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--model", default=_DEFAULT_MODEL)
-    parser.add_argument("--image-size", type=int)
-    parser.add_argument("--setup-photos", type=int, default=60, help="photos that the baseline's set-up is timed on")
-    parser.add_argument("--steps", type=int, default=30, choices=range(2, 31), metavar="N", help="of the paper's 30")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="warpedit-") as folder:
-        found = run(arguments, Path(folder))
-    (arguments.out / "results.json").write_text(json.dumps(found, indent=1))
-    (arguments.out / "results.md").write_text(table(found), encoding="utf-8")
-    print(table(found))
+    parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="a timm ResNet")
+    parser.add_argument("--base-classes", type=int, default=41)
+    parser.add_argument("--baseline-steps", type=int, default=3, help="how many of the paper's 30 steps to time")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(json.dumps(measure(options.data, options.model, options.base_classes, options.baseline_steps), indent=1))
