@@ -1,1 +1,1 @@
-"""WaRP for any torch model: layer views, bases, importance, masks and folding."""
+"""WaRP for any torch model: layer views, bases, importance, masks, folding, and the protected LoRA adapter."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ _COMPACT_SHARE = 1 / 8
 _LEAST_COMPACT_RANK = 32
 _PATCHES_PER_IMAGE = 64  # neighbouring patches overlap, so a compact basis learns little from more
 _WIDEST_EXACT = 1024
+_PROBES: WeakValueDictionary[tuple, Tensor] = WeakValueDictionary()
 
 
 def resolve_rank(rank: Rank, d: int) -> int:
@@ -50,39 +52,58 @@ class SecondMoment:
     def __init__(self, groups: int, d: int, rank: int, like: Tensor) -> None:
         self.rank = rank
         self.sum = like.new_zeros((groups, d, self.width(d, rank)), dtype=_working_dtype(like))
-        self.probe = None
-        if self.sum.shape[-1] < d:
-            self.probe = torch.randn(d, 2 * rank, generator=torch.Generator().manual_seed(0)).to(self.sum)
+        self.trace = self.sum.new_zeros(groups)
+        self.probe = _probe(self.sum) if self.sum.shape[-1] < d else None
 
     @staticmethod
     def width(d: int, rank: int) -> int:
+        """How many columns are kept for rows of width `d`."""
         return 2 * rank if d > _WIDEST_EXACT and 4 * rank <= d else d
 
     def update(self, rows: Tensor) -> None:
+        """Add `rows`, shaped (groups, n, d)."""
         with full_precision(rows.device):
             rows = rows.to(self.sum.dtype)
             self.sum.baddbmm_(rows.mT, rows if self.probe is None else rows @ self.probe)
+            self.trace += rows.square().sum((1, 2))
 
-    def eigenvectors(self) -> Tensor:
-        """(groups, d, rank), orthonormal, strongest first."""
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues (groups, rank) and orthonormal eigenvectors (groups, d, rank), strongest first."""
         if self.probe is None:
             # float64 costs twice the time, and only narrow layers are cheap enough not to care.
             moment = self.sum.cpu().double() if self.sum.shape[-1] <= _WIDEST_EXACT else self.sum
-            return _leading(moment, self.rank).to(self.sum).contiguous()
+            values, vectors = _leading(moment, self.rank)
+            return values.to(self.sum), vectors.to(self.sum).contiguous()
         # With Y = CΩ = QR, C ≈ Y (ΩᵀY)⁺ Yᵀ = Q [R (ΩᵀY)⁺ Rᵀ] Qᵀ.
         Q, R = torch.linalg.qr(self.sum)
-        R, inner = R.cpu().double(), (self.probe.T @ self.sum).cpu().double()
+        R = R.cpu().double()
+        inner = (self.probe.T @ self.sum).cpu().double()
         core = R @ torch.linalg.pinv(inner, rtol=1e-6, hermitian=True) @ R.mT
-        return Q @ _leading(core, self.rank).to(Q)
+        values, vectors = _leading(core, self.rank)
+        return values.to(Q), Q @ vectors.to(Q)
+
+    def eigenvectors(self) -> Tensor:
+        return self.eigenpairs()[1]
 
 
-def _leading(moment: Tensor, count: int) -> Tensor:
+def _probe(sketch: Tensor) -> Tensor:
+    """Ω for `sketch`. Layers of one width share it."""
+    key = (sketch.shape[1:], sketch.dtype, sketch.device)
+    probe = _PROBES.get(key)
+    if probe is None:
+        probe = torch.randn(sketch.shape[1:], generator=torch.Generator().manual_seed(0)).to(sketch)
+        _PROBES[key] = probe
+    return probe
+
+
+def _leading(moment: Tensor, count: int) -> tuple[Tensor, Tensor]:
     # Inputs that are always zero, such as padding, give many equal eigenvalues, on which LAPACK can fail to
     # converge. A ramp at the level of rounding error sets them apart.
     diagonal = moment.diagonal(dim1=-2, dim2=-1)
     ramp = torch.linspace(16, 8, diagonal.shape[-1]).to(moment) * torch.finfo(moment.dtype).eps
     separated = moment.diagonal_scatter(diagonal + ramp * diagonal.mean(-1, keepdim=True), dim1=-2, dim2=-1)
-    return torch.linalg.eigh(separated).eigenvectors[..., -count:].flip(-1)
+    values, vectors = torch.linalg.eigh(separated)
+    return values[..., -count:].flip(-1), vectors[..., -count:].flip(-1)
 
 
 def check_basis_memory(layers: Sequence[Layer], rank: Rank, output_basis: OutputBasis = "identity") -> None:

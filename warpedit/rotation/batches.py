@@ -11,18 +11,30 @@ from torch import Tensor, nn
 
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
+from warpedit.rotation.wrappers import stock_model
 
 LossFunction = Callable[[Any, Any], Tensor]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The arguments of one call of a model, and the labels if there are any."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     labels: Any
 
-    def run(self, model: nn.Module) -> Any:
-        return model(*self.args, **self.kwargs)
+    def to(self, like: Tensor) -> "Batch":
+        """The batch on the device of `like`, with floating inputs in its dtype."""
+        args = tuple(_moved(value, like) for value in self.args)
+        kwargs = {key: _moved(value, like) for key, value in self.kwargs.items()}
+        labels = self.labels.to(like.device) if isinstance(self.labels, Tensor) else self.labels
+        return Batch(args, kwargs, labels)
+
+    def run(self, model: nn.Module, **options: Any) -> Any:
+        if _takes_one_dict(model):
+            return model(dict(self.kwargs))  # a copy, since it adds its outputs to the dict
+        return model(*self.args, **(self.kwargs | options))
 
     def loss(self, model: nn.Module, loss_fn: LossFunction | None) -> Tensor:
         """`loss_fn(outputs, labels)`, the model's own loss, or cross-entropy, in that order of choice."""
@@ -30,7 +42,7 @@ class Batch:
             return loss_fn(self.run(model), self.labels)
         if self.labels is not None and "labels" in inspect.signature(model.forward).parameters:
             # A transformers model knows how its labels line up; a language model shifts them by one.
-            outputs = model(*self.args, **self.kwargs, labels=self._targets)
+            outputs = self.run(model, labels=self._targets)
             if getattr(outputs, "loss", None) is not None:
                 return outputs.loss
         else:
@@ -71,26 +83,43 @@ class Batch:
 def read_batches(loader: Iterable[Any], like: Tensor, task: str) -> Iterator[Batch]:
     """The loader's items on the device of `like`, with floating inputs in its dtype."""
     for item in track(loader, task):
-        labels = None
-        if isinstance(item, (tuple, list)) and item:
-            if len(item) > 2 and _is_attention_mask(item[1], item[0]):
-                raise WarpeditError(
-                    f"The loader gave {len(item)} values, and the second looks like an attention mask, not labels. "
-                    "Yield dicts for model(**batch), with keys such as input_ids, attention_mask and labels."
-                )
-            item, labels = item[0], item[1] if len(item) > 1 else None
-        if isinstance(labels, Tensor):
-            labels = labels.to(like.device)
-        if isinstance(item, Tensor):
-            yield Batch((_moved(item, like),), {}, labels)
-        elif isinstance(item, Mapping):
-            kwargs = {key: _moved(value, like) for key, value in item.items()}
-            yield Batch((), kwargs, kwargs.pop("labels", kwargs.pop("label", labels)))
-        else:
+        yield as_batch(item).to(like)
+
+
+def as_batch(item: Any) -> Batch:
+    """One item of a loader: a tensor, an `(inputs, labels, ...)` tuple, or a dict for `model(**item)`."""
+    labels = None
+    if isinstance(item, (tuple, list)) and item:
+        if len(item) > 2 and _is_attention_mask(item[1], item[0]):
             raise WarpeditError(
-                f"The loader gave a {type(item).__name__}. It must yield tensors, (inputs, labels, ...) tuples "
-                "or dicts for model(**batch)."
+                f"The loader gave {len(item)} values, and the second looks like an attention mask, not labels. "
+                "Yield dicts for model(**batch), with keys such as input_ids, attention_mask and labels."
             )
+        labels = item[1] if len(item) > 1 else None
+        item = item[0]
+    if isinstance(item, Tensor):
+        return Batch((item,), {}, labels)
+    if isinstance(item, Mapping):
+        kwargs = dict(item)
+        labels = kwargs.pop("labels", kwargs.pop("label", labels))
+        return Batch((), kwargs, labels)
+    raise WarpeditError(
+        f"The loader gave a {type(item).__name__}. It must yield tensors, (inputs, labels, ...) tuples "
+        "or dicts for model(**batch)."
+    )
+
+
+def first_weight(model: nn.Module) -> Tensor:
+    """A parameter whose device and dtype the model's inputs should have."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            return parameter
+    raise WarpeditError("The model has no floating-point parameters; quantised layers cannot be rotated.")
+
+
+def _takes_one_dict(model: nn.Module) -> bool:
+    """A SentenceTransformer is called as model(batch), where a transformers model is called as model(**batch)."""
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(stock_model(model)).mro())
 
 
 def _is_attention_mask(mask: Any, tokens: Any) -> bool:

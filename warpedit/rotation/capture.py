@@ -17,8 +17,8 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from warpedit.errors import WarpeditError
+from warpedit.rotation.modes import deterministic
 from warpedit.rotation.views import Layer, output_rows, patch_rows
-from warpedit.runtime import evaluating
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -106,12 +106,8 @@ def watching(
     with ExitStack() as stack:
         if any(module._compiled_call_impl is not None for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for context in (evaluating(model), torch.set_grad_enabled(gradients), parametrize.cached()):
+        for context in (deterministic(model), torch.set_grad_enabled(gradients), parametrize.cached()):
             stack.enter_context(context)
-        for module in model.modules():  # timm's switch. That of transformers does nothing in eval mode.
-            if vars(module).get("grad_checkpointing") is True:
-                stack.callback(setattr, module, "grad_checkpointing", True)
-                vars(module)["grad_checkpointing"] = False
         yield stack.enter_context(Capture(layers, on_call, gradients))
 
 

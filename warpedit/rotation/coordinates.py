@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from warpedit.rotation.modes import remove_hook
 from warpedit.rotation.read_only import read_only
 from warpedit.rotation.shortcut import offer_shortcut
 from warpedit.rotation.subspace import Subspace
@@ -112,9 +113,3 @@ def detach(layer: Layer, change: RotatedChange) -> None:
     remove_hook(module._load_state_dict_pre_hooks, _read_stock_key)
     parameters = module._parameters | {layer.attribute: original}
     module._parameters = {name: parameters[name] for name in change.parameter_order} | parameters
-
-
-def remove_hook(hooks: dict[int, Any], function: Any) -> None:
-    """Found by identity, since a handle would not follow the module into a deep copy."""
-    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
-        del hooks[key]

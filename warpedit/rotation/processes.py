@@ -1,4 +1,4 @@
-"""The transform under torch.distributed: each process reads its own shard, and all end alike."""
+"""Protection under torch.distributed: each process reads its own shard, and all end alike."""
 
 from typing import Any
 
@@ -34,6 +34,20 @@ def gathered(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor that FSDP2 may have sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
+def local_part(tensor: Tensor, like: Any) -> Tensor:
+    """The inverse of `whole`: `tensor`, which every process holds, sharded as `like` is."""
+    if not hasattr(like, "device_mesh"):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.contiguous(), like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _several() -> bool:

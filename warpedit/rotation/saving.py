@@ -21,7 +21,7 @@ from warpedit.rotation.selection import refuse, refused_by_inspection
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.transform import Model, check_plain, install, rotation_summary
 from warpedit.rotation.views import Layer, as_layer, weight_attribute
-from warpedit.rotation.wrappers import changing_parameters, unwrapped
+from warpedit.rotation.wrappers import changing_parameters, unsharded
 
 MANIFEST = "rotation.json"
 
@@ -47,7 +47,7 @@ def save_rotation(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Other parameters that require gradients, such as a head that you unfroze, are stored whole. A save that
     fails leaves the folder's earlier rotation as it was.
     """
-    plain, folder = unwrapped(model), Path(path)
+    plain, folder = unsharded(model), Path(path)
     skipped, rotated = rotation_summary(plain).skipped, rotated_layers(plain)
     base = _state(plain)
     tensors: dict[str, Tensor] = {}
@@ -86,7 +86,7 @@ def load_rotation(model: Model, source: str | os.PathLike[str], *, revision: str
 
     `model` must hold the weights that the rotation was made on. A failed call leaves it as it was.
     """
-    plain = unwrapped(model)
+    plain = unsharded(model)
     check_plain(plain)
     fetch = _fetcher(source, revision)
     try:

@@ -8,20 +8,20 @@ from itertools import chain
 from typing import Any, TypeVar, get_args
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from warpedit.errors import WarpeditError
 from warpedit.rotation.basis import OutputBasis, Rank, fit_subspaces
-from warpedit.rotation.batches import Batch, LossFunction, read_batches
-from warpedit.rotation.coordinates import RotatedChange, attach, detach, remove_hook, rotated_layers
+from warpedit.rotation.batches import Batch, LossFunction, first_weight, read_batches
+from warpedit.rotation.coordinates import RotatedChange, attach, detach, rotated_layers
 from warpedit.rotation.importance import gradient_scores
 from warpedit.rotation.masks import check_fraction, top_masks
+from warpedit.rotation.modes import freeze_statistics, release_statistics
 from warpedit.rotation.processes import from_first, gathered, summed
 from warpedit.rotation.selection import UNREACHED, refuse, select_layers
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.summary import RotationSummary, summarise
 from warpedit.rotation.views import Layer
-from warpedit.rotation.wrappers import changing_parameters, unwrapped, wrapper_prefix
+from warpedit.rotation.wrappers import changing_parameters, unsharded, wrapper_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def rotate_model(
         output_basis: V is the "identity", or the eigenbasis of the output "gradient".
         loss_fn: The loss for `output_basis="gradient"`, as in `protect`.
     """
-    plain = unwrapped(model)
+    plain = unsharded(model)
     check_plain(plain)
     if output_basis not in get_args(OutputBasis):
         raise WarpeditError(f"output_basis is {output_basis!r}. Use 'identity' or 'gradient'.")
@@ -94,9 +94,7 @@ def install(plain: nn.Module, layers: Sequence[Layer], spaces: Mapping[str, Subs
     plain.zero_grad()  # an optimizer steps any parameter that still has a gradient, frozen or not
     for layer in layers:
         attach(layer, spaces[layer.name])
-    for module in plain.modules():
-        if isinstance(module, _NormBase) and module.track_running_stats:
-            module.register_forward_pre_hook(_hold_statistics)
+    freeze_statistics(plain)
 
 
 def protect(
@@ -108,7 +106,7 @@ def protect(
     cross-entropy, on the model's own predictions when there are no labels.
     """
     check_fraction(fraction)
-    plain = unwrapped(model)
+    plain = unsharded(model)
     rotated = _rotated(plain)
     spaces = {layer.name: change.space for layer, change in rotated}
     _, batches = _batches(plain, loader, "Scoring")
@@ -124,14 +122,12 @@ def protect(
 
 def fold_model(model: Model) -> Model:
     """Fold W = V W̃ Uᵀ back in place: plain layers, the original state-dict keys, and nothing frozen anew."""
-    plain = unwrapped(model)
+    plain = unsharded(model)
     with changing_parameters(model):
         for layer, change in _rotated(plain):
             detach(layer, change)
+        release_statistics(plain)
         for module in plain.modules():
-            if _hold_statistics in module._forward_pre_hooks.values():
-                remove_hook(module._forward_pre_hooks, _hold_statistics)
-                module.training = plain.training
             if notes := vars(module).pop(_NOTES, None):
                 for parameter in notes.trainable:
                     parameter.requires_grad_(True)
@@ -140,15 +136,10 @@ def fold_model(model: Model) -> Model:
 
 def rotation_summary(model: nn.Module) -> RotationSummary:
     """The size, rank and frozen share of each rotated layer. Print it for a table."""
-    plain = unwrapped(model)
+    plain = unsharded(model)
     notes = vars(plain).get(_NOTES)
     spaces = {layer.name: change.space for layer, change in _rotated(plain)}
     return summarise(spaces, notes.skipped if notes else {})
-
-
-def _hold_statistics(module: nn.Module, _: Any) -> None:
-    # Training loops call model.train(), which would let running statistics drift.
-    module.training = False
 
 
 def _rotated(model: nn.Module) -> list[tuple[Layer, RotatedChange]]:
@@ -159,10 +150,7 @@ def _rotated(model: nn.Module) -> list[tuple[Layer, RotatedChange]]:
 
 def _batches(model: nn.Module, loader: Iterable[Any], task: str) -> tuple[Batch, Iterator[Batch]]:
     """The first batch, and all batches including it."""
-    like = next((p for p in model.parameters() if p.is_floating_point()), None)
-    if like is None:
-        raise WarpeditError("The model has no floating-point parameters; quantised layers cannot be rotated.")
-    batches = read_batches(loader, like, task)
+    batches = read_batches(loader, first_weight(model), task)
     first = next(batches, None)
     empty = gathered(first is None)  # all stop together, or the others would wait for the one that did
     if first is None or any(empty):

@@ -14,10 +14,26 @@ from warpedit.runtime import uncompiled
 def unwrapped(model: nn.Module) -> nn.Module:
     """The module inside any compile and data-parallel wrappers."""
     if not isinstance(model, nn.Module):
-        raise WarpeditError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        raise WarpeditError(f"`model` is a {type(model).__name__}. Pass a torch.nn.Module.")
+    return _shells(model)[-1]
+
+
+def unsharded(model: nn.Module) -> nn.Module:
+    """As `unwrapped`, for code that needs whole weights."""
+    plain = unwrapped(model)
     for module in model.modules():
         refuse_sharded(module)
-    return _shells(model)[-1]
+    return plain
+
+
+def stock_model(model: nn.Module) -> Any:
+    """The library's own model, inside a PeftModel too."""
+    plain: Any = unwrapped(model)
+    return plain.get_base_model() if hasattr(type(plain), "get_base_model") else plain
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)  # both versions of FSDP set this on all that they wrap
 
 
 def wrapper_prefix(model: nn.Module) -> str:
@@ -28,10 +44,10 @@ def wrapper_prefix(model: nn.Module) -> str:
 
 
 def refuse_sharded(module: nn.Module) -> None:
-    if getattr(module, "_is_fsdp_managed_module", False):  # both versions of FSDP set this on all that they wrap
+    if is_sharded(module):
         raise WarpeditError(
             "This model is sharded by FSDP, which the transform does not support: it projects whole weights. "
-            "Train with DistributedDataParallel, or call fold_model before sharding."
+            "Use protect_adapter, train with DistributedDataParallel, or call fold_model before sharding."
         )
 
 
