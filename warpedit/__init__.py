@@ -7,6 +7,8 @@ from warpedit.errors import CheckFailed, WarpeditError
 
 if TYPE_CHECKING:
     from warpedit.editor import Editor
+    from warpedit.rotation.adapter import protect_adapter
+    from warpedit.rotation.forgetting import forgetting_report
     from warpedit.rotation.sampling import sample_inputs
     from warpedit.rotation.saving import load_rotation, save_rotation
     from warpedit.rotation.transform import fold_model, protect, rotate_model, rotation_summary
@@ -20,8 +22,10 @@ __all__ = [
     "SessionTrainer",
     "WarpeditError",
     "fold_model",
+    "forgetting_report",
     "load_rotation",
     "protect",
+    "protect_adapter",
     "rotate_model",
     "rotation_summary",
     "sample_inputs",
@@ -33,8 +37,10 @@ _HOMES = {
     "Editor": "warpedit.editor",
     "SessionTrainer": "warpedit.trainer",
     "fold_model": "warpedit.rotation.transform",
+    "forgetting_report": "warpedit.rotation.forgetting",
     "load_rotation": "warpedit.rotation.saving",
     "protect": "warpedit.rotation.transform",
+    "protect_adapter": "warpedit.rotation.adapter",
     "rotate_model": "warpedit.rotation.transform",
     "rotation_summary": "warpedit.rotation.transform",
     "sample_inputs": "warpedit.rotation.sampling",

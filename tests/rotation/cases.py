@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from peft import LoraConfig, get_peft_model
 from timm.layers import Conv2dSame
+from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -116,9 +118,36 @@ def masks(model):
     return {layer.name: change.space.mask for layer, change in rotated_layers(model)}
 
 
-def language_model(kind, vocabulary=30):
+def language_model(kind, vocabulary=30, positions=64):
     """Two blocks, wide enough that a compact basis is not the full one."""
     torch.manual_seed(0)
-    shared = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 64}
+    shared = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": positions}
     shared |= {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shared)).eval()
+
+
+TEMPLATE = (
+    "{% for message in messages %}<{{ message.role[0] }}>{{ message.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+
+
+def letter_tokenizer(chat=False):
+    """One token for each byte."""
+    vocabulary = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[])
+    tokenizer.chat_template = TEMPLATE if chat else None
+    return tokenizer
+
+
+def saved_model(kind, folder, chat=False, positions=128):
+    tokenizer = letter_tokenizer(chat)
+    tokenizer.save_pretrained(folder)
+    language_model(kind, len(tokenizer), positions).save_pretrained(folder)
+    return str(folder)
+
+
+def with_lora(model, targets="all-linear", **options):
+    torch.manual_seed(1)
+    is_gpt2 = getattr(getattr(model, "config", None), "model_type", None) == "gpt2"
+    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, fan_in_fan_out=is_gpt2, **options))

@@ -41,8 +41,8 @@ def test_sampling_is_seeded_apart_from_the_callers_state_and_feeds_the_transform
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"count": 0}, "count is 0"),
-        ({"count": 10**9}, "count is"),
+        ({"count": 0}, "`count` is 0"),
+        ({"count": 10**9}, "`count` is"),
         ({"length": 65}, "2 to 64"),
         ({"seed": 0.5}, "seed"),
     ],

@@ -32,7 +32,7 @@ class Batch:
         return Batch(args, kwargs, labels)
 
     def run(self, model: nn.Module, **options: Any) -> Any:
-        if _takes_one_dict(model):
+        if not self.args and _takes_one_dict(model):
             return model(dict(self.kwargs))  # a copy, since it adds its outputs to the dict
         return model(*self.args, **(self.kwargs | options))
 

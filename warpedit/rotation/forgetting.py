@@ -12,6 +12,7 @@ from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.rotation.anchor import LogitsFunction, answer, is_causal
 from warpedit.rotation.batches import Batch, as_batch
+from warpedit.rotation.modes import keep_differentiable
 from warpedit.rotation.sampling import TOKENS_PER_BATCH, answered
 from warpedit.rotation.texts import as_example, as_prompt, batches_of, encode, is_chat_model, prompt_text
 from warpedit.rotation.wrappers import stock_model, unwrapped
@@ -60,6 +61,7 @@ def forgetting_report(
         raise WarpeditError(f"`model` is a {type(plain).__name__}. Pass the PeftModel, before its adapter is merged.")
     if type(worst) is not int or worst < 0:
         raise WarpeditError(f"`worst` is {worst!r}. Use a whole number that is 0 or more.")
+    keep_differentiable(plain)
     divergences = []
     differences = []
     changes: list[_Change] = []

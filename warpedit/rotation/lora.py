@@ -32,21 +32,7 @@ class Factors:
         gradients = output_rows(gradient, view_B)
         if not isinstance(self.A, CONVOLUTIONS):
             return x.reshape(1, -1, view_A.d), gradients
-        x = F.pad(x, _missing_padding(self.A, x, gradient))
         return patch_rows(x, view_A, self.A.stride, self.A.padding, self.A.dilation), gradients
-
-
-def _missing_padding(convolution: Any, x: Tensor, output: Tensor) -> list[int]:
-    """The padding that a layer such as timm's Conv2dSame adds by hand, as F.pad takes it."""
-    if isinstance(convolution.padding, str):
-        return []
-    padding = []
-    for dim in range(-1, -len(convolution.kernel_size) - 1, -1):
-        span = convolution.dilation[dim] * (convolution.kernel_size[dim] - 1) + 1
-        needed = (output.shape[dim] - 1) * convolution.stride[dim] + span
-        missing = max(0, needed - x.shape[dim] - 2 * convolution.padding[dim])
-        padding += [missing // 2, missing - missing // 2]
-    return padding
 
 
 def trainable_factors(model: nn.Module) -> list[Factors]:

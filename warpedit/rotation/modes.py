@@ -30,6 +30,14 @@ def _leave_training(module: nn.Module, _: Any) -> None:
     module.training = False
 
 
+def keep_differentiable(model: nn.Module) -> None:
+    """On a CPU, bitsandbytes repacks a 4-bit layer that runs in eval mode, and no gradient passes through it after."""
+    for module in model.modules():
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            module.state_dict()  # which undoes an earlier repacking
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def remove_hook(hooks: dict[int, Any], function: Any) -> None:
     """Found by identity, since a handle would not follow the module into a deep copy."""
     for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
@@ -55,7 +63,7 @@ def checkpointed(model: nn.Module, always: bool = False) -> Iterator[None]:
         for module in model.modules():
             if not any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__):
                 continue
-            if always or any(getattr(module, f"{name}_checkpointing", False) for name in ("activation", "gradient")):
+            if always or module.gradient_checkpointing:
                 attributes = vars(module)
                 if "forward" in attributes:
                     stack.callback(attributes.__setitem__, "forward", module.forward)

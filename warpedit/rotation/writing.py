@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.rotation.anchor import is_causal, quantiles
+from warpedit.rotation.modes import keep_differentiable
 from warpedit.rotation.processes import gathered
 from warpedit.rotation.wrappers import is_sharded, stock_model, unwrapped
 from warpedit.runtime import device_of, evaluating
@@ -38,6 +39,7 @@ class Writer:
             )
         if any(map(is_sharded, self.model.modules())) and len(gathered(None)) > 1:
             raise WarpeditError("A sharded model cannot write, since its processes would stop apart. Write first.")
+        keep_differentiable(self.model)
 
     @property
     def longest(self) -> int:
