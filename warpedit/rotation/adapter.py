@@ -14,7 +14,13 @@ from warpedit.rotation.batches import Batch, as_batch
 from warpedit.rotation.calibration import Calibration, calibrate, default_directions
 from warpedit.rotation.coordinates import rotated_layers
 from warpedit.rotation.lora import trainable_factors
-from warpedit.rotation.modes import checkpointed, deterministic, freeze_statistics, keep_differentiable, release_statistics
+from warpedit.rotation.modes import (
+    checkpointed,
+    deterministic,
+    freeze_statistics,
+    keep_differentiable,
+    release_statistics,
+)
 from warpedit.rotation.processes import gathered, whole
 from warpedit.rotation.scaling import scale_steps
 from warpedit.rotation.wrappers import is_sharded, unwrapped
