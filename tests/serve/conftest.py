@@ -8,13 +8,15 @@ import httpx
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.builders import new_editor, tiny_timm
+from tests.builders import new_editor, photos, tiny_timm
 from tests.encoders.text_builders import sentences, tiny_sentence_model
 from tests.serve.clients import Gate
 from warpedit import Editor
 from warpedit.serve import listening
 from warpedit.serve.app import create_app
-from warpedit.serve.live import LiveWorkspace
+from warpedit.serve.service import LiveWorkspace
+
+MANY = [*(f"{number:03}.Bird" for number in range(47)), "047.American_Goldfinch"]
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +27,8 @@ def originals(tmp_path_factory):
         "taught": lambda: new_editor(tune="none"),
         "empty": lambda: Editor.create(tiny_timm(), empty=True, image_size=32),
         "own": lambda: new_editor("appended"),
+        "imagenet": lambda: Editor.create(tiny_timm(num_classes=1000), image_size=32),
+        "many": lambda: Editor.create(tiny_timm(), base=photos(MANY, 1), tune="none", base_epochs=0, image_size=32),
         "text": lambda: Editor.create(
             tiny_sentence_model(root / "encoder"), base=sentences(["refund", "weather"]), tune="none"
         ),

@@ -76,16 +76,18 @@ def test_a_change_that_cannot_be_saved_is_never_seen(client, monkeypatch):
         patch.setattr(Editor, "save", full)
         assert "disk is full" in refused(add(client, "mug"), 507)
     assert [entry["name"] for entry in ok(client.get("/classes"))] == list(BEFORE)
+    assert not list(client.work.glob("local/thumbnails/*"))
     assert ok(add(client, "mug"))["session"] == 1
 
 
 def test_it_answers_and_shows_progress_during_a_slow_add(client, gate, background, caplog):
     caplog.set_level(logging.DEBUG, progress.logger.name)
-    held = gate("add")
+    held = gate("save")
     adds = [background(add, client, name) for name in ("mug", "nut")]
     until(lambda: held.calls)
     health = ok(client.get("/health"))
-    assert (health["session"], health["change"]["done"], health["change"]["total"]) == (0, 5, 5)
+    assert health["session"] == 0
+    assert health["change"]["done"] == health["change"]["total"] > 0
     assert len(ok(client.post("/predict", content=png("mug")))[0]["top"]) == 3
     held.open()
     assert {ok(reply.result())["session"] for reply in adds} == {1, 2}
@@ -123,3 +125,29 @@ def test_a_thumbnail_is_small_upright_and_bare(client):
     assert Image.open(io.BytesIO(data)).size == (256, 128)
     assert b"Maker of cameras" not in data
     assert contents(client.work / "local" / "thumbnails") == {f"{example['id']}.jpg": data}
+
+
+def test_every_change_is_refused_unless_the_session_is_the_one_expected(client):
+    example = ok(add(client, "mug", params={"expected_session": 0}))["examples"][0]["id"]
+    before = contents(client.work)
+    assert "is at session 1" in refused(add(client, "nut", params={"expected_session": 0}), 409)
+    for route, arguments in [
+        ("forget", {"examples": [example]}),
+        ("move", {"examples": [example], "to": "apple"}),
+        ("rename", {"old": "mug", "new": "cup"}),
+        ("merge", {"name": "mug", "into": "bread"}),
+        ("remove", {"name": "mug"}),
+        ("rollback", {"session": 0}),
+        ("calibrate", None),
+    ]:
+        assert "is at session 1" in refused(client.post(f"/{route}?expected_session=0", json=arguments), 409)
+    assert contents(client.work) == before
+
+
+def test_a_built_in_class_takes_examples_only_with_top_up(serve):
+    client = serve("imagenet")
+    ok(add(client, "thing", 2))
+    moving = {"data": {"label": "carton"}, "files": files("thing", 1)}
+    assert "top_up" in refused(client.post("/add?move=true", **moving))
+    assert ok(client.post("/add?move=true&top_up=true", **moving))["moved"] == 1
+    assert counts(client.work)["carton"] == 1

@@ -84,3 +84,18 @@ def test_a_full_queue_says_so_and_recovers(serve, gate, background, monkeypatch)
     assert second.headers["Retry-After"] == "1"
     held.open()
     assert ok(first.result()) == ok(client.post("/predict", content=png("apple")))
+
+
+def test_stalled_uploads_time_out_and_free_the_queue(serve, monkeypatch):
+    monkeypatch.setattr(service, "MAX_CHANGES", 2)
+    monkeypatch.setattr(guard, "MAX_STALL_SECONDS", 0.5)
+    client = serve()
+    connections = [http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=60) for _ in range(2)]
+    for connection in connections:
+        headers = {"Content-Length": "5000", "Content-Type": "multipart/form-data; boundary=part"}
+        connection.request("POST", "/add", b"--part\r\n", headers)
+    for connection in connections:
+        reply = connection.getresponse()
+        assert (reply.status, b"stalled" in reply.read()) == (408, True)
+        connection.close()
+    assert ok(add(client, "mug"))["session"] == 1

@@ -1,5 +1,8 @@
 """The page, in Chromium, as a person uses it."""
 
+import errno
+import re
+import shutil
 import zipfile
 
 import numpy as np
@@ -8,45 +11,23 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.builders import photo, photos, write_folders
+from tests.serve.browsing import (
+    asks_before_leaving,
+    card,
+    choose,
+    complaint,
+    delete_example,
+    drop,
+    new_class,
+    pick,
+    press,
+    stop_watching,
+    told,
+)
 from tests.serve.clients import add, counts, files, ok, png, sideways, until
 from warpedit import Editor
 
 MARKUP = "<img src=x>"
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def card(page, name):
-    return page.get_by_role("article", name=name, exact=True)
-
-
-def new_class(page, name):
-    page.get_by_label("Name of a new class").fill(name)
-    page.keyboard.press("Enter")
-    return card(page, name)
-
-
-def choose(within, button, *contents):
-    with within.page.expect_file_chooser() as chooser:
-        press(within, button)
-    chooser.value.set_files(
-        [{"name": f"{n}.png", "mimeType": "image/png", "buffer": b} for n, b in enumerate(contents)]
-    )
-
-
-def told(page, news):
-    expect(page.locator(".toast.news")).to_contain_text(news)
-
-
-def drop(target, *paths):
-    """As the desktop drops files and folders."""
-    target.scroll_into_view_if_needed()
-    box, session = target.bounding_box(), target.page.context.new_cdp_session(target.page)
-    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 30, "y": box["y"] + 30, "data": data})
 
 
 def test_teach_try_correct_undo_and_download(serve, visit):
@@ -68,7 +49,7 @@ def test_teach_try_correct_undo_and_download(serve, visit):
     told(page, "Moved 1 photo to a/b")
     assert counts(client.work) == {MARKUP: 5, "a/b": 7}
     press(page.locator(".toast"), "Undo")
-    told(page, "Went back")
+    told(page, "Undid: Moved 1 photo to a/b")
 
     choose(trying, "Photo", png("oil"))
     expect(verdict).to_have_text("Unknown")
@@ -78,6 +59,7 @@ def test_teach_try_correct_undo_and_download(serve, visit):
     expect(verdict).to_have_text("oil")
 
     press(page, "Download")
+    expect(page.locator(".option", has_text="never says “unknown”")).to_contain_text(["For Python", "Plain ONNX"])
     page.get_by_label("For Python").check()
     with page.expect_download() as download:
         press(page.get_by_role("dialog"), "Download")
@@ -101,7 +83,7 @@ def test_tidy_up_from_the_keyboard_and_by_dragging(client, visit):
     card(page, "bread").locator(".example").last.press("Space")
     keys.press("Tab")
     keys.press("Enter")
-    keys.type("chee\n")
+    keys.type("cheese\n")
     told(page, "Moved 1 photo to cheese")
     card(page, "bread").locator(".example").first.press("Space")
     keys.press("Delete")
@@ -119,7 +101,7 @@ def test_tidy_up_from_the_keyboard_and_by_dragging(client, visit):
     assert counts(client.work) == {"apple": 13, "loaf": 3}
 
     press(page, "History")
-    press(dialog, "Go back to session 0")
+    press(dialog, "Go back to: The start")
     expect(card(page, "bread")).to_contain_text("6 photos")
     keys.press("Control+z")
     expect(card(page, "loaf")).to_contain_text("3 photos")
@@ -178,10 +160,8 @@ def test_drops_errors_and_a_reload_during_an_add(client, visit, gate, tmp_path):
     (root / "mug" / "notes.txt").write_text("no photo")
     page = visit(client)
     drop(page.locator(".creator"), root)
-    told(page, "Added 3 photos to nut")
-    expect(page.locator(".toast.error")).to_contain_text("Skipped 1 file: notes.txt")
-    choose(card(page, "mug"), "Add photos", png("mug", 9), b"broken")
-    expect(page.locator(".toast.error").last).to_contain_text("1.png")
+    told(page, "Added 6 photos to mug and nut")
+    complaint(page).to_contain_text("dropped/mug/notes.txt")
 
     held = gate("add")
     oil = sorted((write_folders(tmp_path / "more", photos(["oil"], 4)) / "oil").iterdir())
@@ -200,7 +180,7 @@ def test_drops_errors_and_a_reload_during_an_add(client, visit, gate, tmp_path):
     expect(page.locator("#banner")).to_contain_text("cannot be reached")
 
 
-def test_typing_and_pasting_sentences(serve, visit):
+def test_typing_and_pasting_sentences(serve, visit, tmp_path):
     client = serve("text")
     page = visit(client)
     new_class(page, "odd")
@@ -217,6 +197,23 @@ def test_typing_and_pasting_sentences(serve, visit):
     field.press("Enter")
     expect(page.locator(".toast.error")).to_contain_text("refund")
     expect(field).to_have_value("007")
+    expect(field).to_have_accessible_name("Sentences for weather")
+    assert asks_before_leaving(page)
+
+    (tmp_path / "greeting.txt").write_text("hello there\n\nhi, you\n")
+    (tmp_path / "table.csv").write_text("text,label\nsoup please,food\nmore bread,food\n")
+    for name, label in [("greeting.txt", "greeting"), ("table.csv", "food")]:
+        drop(page.locator(".creator"), tmp_path / name)
+        told(page, f"Added 2 sentences to {label}")
+
+    ok(client.post("/remove", json={"name": "weather"}))
+    expect(card(page, "weather")).to_contain_text("0 sentences")
+    expect(field).to_have_value("007")
+
+    press(page, "Download")
+    options = page.locator(".option")
+    expect(options).to_contain_text(["never says “unknown”"] * 2)
+    expect(options.first).not_to_contain_text(re.compile("(?<!sentence-)transformers"))
 
 
 def test_a_token_a_read_only_server_and_a_models_own_classes(serve, visit):
@@ -244,3 +241,214 @@ def test_a_change_from_elsewhere_appears_and_a_large_class_opens(client, visit):
     ok(add(client, "mug", 18))
     press(card(page, "mug"), "3 more")
     expect(card(page, "mug").locator(".example")).to_have_count(18)
+
+
+def test_undo_never_takes_back_the_work_of_another_tab_or_a_command(client, visit, cli, folders):
+    first, second = visit(client), visit(client)
+    stop_watching(first)
+    delete_example(first, "apple")
+    choose(card(second, "bread"), "Add photos", png("bread", 20))
+    told(second, "Added 1 photo to bread")
+    press(first.locator(".toast"), "Undo")
+    complaint(first).to_contain_text("Another tab or a command")
+    expect(card(first, "bread")).to_contain_text("7 photos")
+    first.keyboard.press("Control+z")  # now it has seen the other tab's change
+    complaint(first).to_contain_text("Another tab or a command")
+    assert counts(client.work) == {"apple": 5, "bread": 7, "cheese": 6}
+
+    assert cli("add", client.work, folders("more", ["mug"])).code == 0
+    delete_example(first, "cheese")
+    first.keyboard.press("Control+z")
+    told(first, "Undid: Deleted 1 photo")
+    expect(first.locator("#tools").get_by_role("button", name="Undo")).to_be_disabled()
+    assert counts(client.work) == {"apple": 5, "bread": 7, "cheese": 6, "mug": 5}
+
+    ok(add(client, "mug", 2, first=10))
+    card(first, "mug").get_by_label("Remove this class").click()
+    complaint(first).to_contain_text("nothing was done")
+    assert counts(client.work)["mug"] == 7
+
+
+def test_good_photos_count_when_others_fail_and_folders_are_read_as_the_command_reads_them(
+    client, visit, cli, folders, originals, tmp_path
+):
+    root = folders("shop", ["mug", "nut"])
+    (root / "README.md").write_text("Photos of the shop")
+    (root / "nut" / "4.png").rename(root / "nut" / "no suffix")
+    page = visit(client)
+    drop(page.locator(".creator"), root)
+    told(page, "Added 10 photos to mug and nut")
+    complaint(page).to_contain_text("shop/README.md")
+    by_command = shutil.copytree(originals("taught"), tmp_path / "by command")
+    assert cli("add", by_command, root).code == 0
+    assert counts(client.work) == counts(by_command)
+
+    flawed = folders("flawed", ["oil"])
+    (flawed / "oil" / "damaged.png").write_bytes(png("oil", 9)[:200])
+    (flawed / "oil" / "taken.png").write_bytes(png("apple"))
+    drop(page.locator(".creator"), flawed)
+    told(page, "Added 5 photos to oil")
+    complaint(page).to_contain_text("flawed/oil/damaged.png")
+    complaint(page).to_contain_text("flawed/oil/taken.png: it is already in apple")
+    expect(page.locator(".toast.error")).to_have_count(1)  # the first drop's has gone
+
+    photo("cover").save(root / "cover.png")
+    drop(page.locator(".creator"), root)
+    complaint(page).to_contain_text("shop/cover.png")
+    complaint(page).not_to_contain_text(re.compile("--|`|DATA"))
+
+
+def test_camera_shots_are_kept_until_they_are_saved_or_discarded(client, visit, monkeypatch):
+    def full(editor, path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    page = visit(client, permissions=["camera"])
+    apple, dialog = card(page, "apple"), page.get_by_role("dialog")
+    assert not asks_before_leaving(page)
+    press(apple, "Camera")
+    page.get_by_role("button", name="Take a photo").and_(page.locator(":enabled")).press("Enter")
+    expect(dialog.locator(".strip img")).to_have_count(1)
+    page.keyboard.press("Escape")
+    expect(apple).to_contain_text("1 photo not saved yet")
+    assert asks_before_leaving(page)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Editor, "save", full)
+        press(apple, "Save")
+        complaint(page).to_contain_text("disk is full")
+    for action in ("Discard", "Remove this class"):
+        press(apple, action)
+        press(dialog, "Cancel")
+    press(apple, "Save")
+    told(page, "Added 1 photo to apple")
+    expect(page.locator(".toast.error")).to_have_count(0)
+    expect(page.locator("#status")).to_have_text("Saved")
+    assert not asks_before_leaving(page)
+
+
+def test_a_rename_or_a_removal_holds_whatever_is_under_way(client, visit, gate):
+    page, held = visit(client), gate("add")
+    for name in ("mug", "nut"):
+        choose(new_class(page, name), "Add photos", png(name, 0), png(name, 1))
+        expect(card(page, name)).to_contain_text("Learning 2 photos")
+    press(card(page, "mug"), "Rename")
+    pick(page, "cup")
+    press(card(page, "nut"), "Remove this class")
+    held.open()
+    told(page, "Removed nut")
+    expect(page.get_by_role("article").get_by_role("heading")).to_have_text(["apple", "bread", "cheese", "cup"])
+
+    stop_watching(page)
+    card(page, "apple").locator(".example").first.click()
+    press(page, "Move")
+    bread = page.get_by_role("dialog").get_by_role("button", name="bread")
+    expect(bread).to_be_visible()
+    ok(client.post("/rename", json={"old": "bread", "new": "loaf"}))
+    bread.click()
+    told(page, "Moved 1 photo to loaf")
+    assert counts(client.work) == {"apple": 5, "loaf": 7, "cheese": 6, "cup": 2}
+
+
+def test_a_typed_name_is_taken_whole_and_an_emptied_class_stays(client, visit):
+    ok(add(client, "cardboard", 2))
+    page = visit(client)
+    card(page, "cardboard").locator(".example").first.click()
+    press(page, "Move")
+    pick(page, "car")
+    told(page, "Moved 1 photo to car")
+    assert list(counts(client.work).items())[3:] == [("cardboard", 1), ("car", 1)]
+
+    delete_example(page, "cardboard")
+    told(page, "cardboard has no photos left, and stays as a draft")
+    expect(card(page, "cardboard")).to_contain_text("0 photos")
+    press(page.locator(".toast"), "Undo")
+    expect(card(page, "cardboard")).to_contain_text("1 photo")
+
+    press(card(page, "car"), "Rename")
+    pick(page, "apple")
+    complaint(page).to_have_text("There is already a class called apple. Choose another name, or merge the two.")
+    press(page, "History")
+    expect(page.locator(".timeline strong")).to_have_text(
+        [
+            "Undid: Deleted 1 photo of cardboard",
+            "Deleted 1 photo of cardboard",
+            "Moved 1 photo to car",
+            "Added 2 photos: cardboard",
+            "The start",
+        ]
+    )
+
+
+def test_built_in_classes_are_offered_as_such_and_learn(serve, visit):
+    client = serve("imagenet")
+    page, before = visit(client), counts(client.work)
+    dialog = page.get_by_role("dialog")
+    choose(page.get_by_role("region", name="Try it"), "Photo", png("ant"))
+    press(page, "It’s something else…")
+    pick(page, "ant")
+    told(page, "Added 1 photo to ant")
+    expect(card(page, "ant, emmet, pismire")).to_contain_text("Built-in")
+
+    card(page, "ant, emmet, pismire").locator(".example").click()
+    press(page, "Move")
+    dialog.get_by_role("textbox").fill("pismire")
+    expect(dialog).to_contain_text("No other class matches")
+    dialog.get_by_role("textbox").fill("carton")
+    expect(dialog.locator(".choice").first).to_have_accessible_name("carton Built-in")
+    expect(dialog).not_to_contain_text("New class")
+    page.keyboard.press("Enter")
+    told(page, "Moved 1 photo to carton")
+    assert counts(client.work) == before | {"carton": 1}
+
+
+def test_a_long_list_is_searched_loosely_and_keeps_a_new_class_in_view(serve, visit):
+    page = visit(serve("many"))
+    expect(page.get_by_role("article")).to_have_count(20)
+    page.get_by_label("Find a class").fill("American Goldfinch")
+    expect(page.get_by_role("article").get_by_role("heading")).to_have_text(["047.American_Goldfinch"])
+    page.get_by_label("Find a class").fill("")
+    choose(page.get_by_role("region", name="Try it"), "Photo", png("zebra"))
+    press(page, "It’s something else…")
+    pick(page, "zebra")
+    told(page, "Added 1 photo to zebra")
+    expect(card(page, "zebra")).to_contain_text("1 photo")
+    choose(new_class(page, "yak"), "Add photos", png("yak"))
+    told(page, "Added 1 photo to yak")
+    expect(card(page, "yak")).to_be_in_viewport()
+    expect(new_class(page, "047.American_Goldfinch")).to_contain_text("1 photo")
+    expect(card(page, "047.American_Goldfinch")).to_be_in_viewport()
+
+
+def test_never_stays_never(serve, visit):
+    client = serve("empty")
+    ok(add(client, "apple", 1))
+    page = visit(client)
+    press(page, "Never")
+    told(page, "Set “unknown” to Never")
+    choose(card(page, "apple"), "Add photos", *(png("apple", index) for index in range(1, 13)))
+    told(page, "Added 12 photos")
+    expect(page.locator(".segments [aria-pressed=true]")).to_have_text("Never")
+    assert ok(client.post("/predict", content=png("oil")))[0]["label"] == "apple"
+
+
+@pytest.mark.parametrize(("width", "height"), [(320, 568), (568, 320), (844, 390)])
+def test_a_small_phone_reaches_the_shutter_and_the_camera_stops_when_it_is_left(width, height, client, visit):
+    counting = """
+        const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+        window.streams = [];
+        navigator.mediaDevices.getUserMedia = async (wish) => streams[streams.push(await open(wish)) - 1];
+    """
+    phone = {"viewport": {"width": width, "height": height}, "has_touch": True, "is_mobile": True}
+    page = visit(client, script=counting, permissions=["camera"], **phone)
+    card(page, "apple").locator(".example").first.click()
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    press(card(page, "bread"), "Camera")
+    for name in ("Take a photo", "Add photos", "Close"):
+        expect(page.get_by_role("dialog").get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
+    page.keyboard.press("Escape")
+    press(page, "Try it")
+    press(page, "Live camera")
+    expect(page.locator(".verdict")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    press(page, "Classes")
+    until(lambda: page.evaluate("streams.length && streams.every((stream) => !stream.active)"))

@@ -7,6 +7,7 @@ import pytest
 import timm
 from huggingface_hub import InferenceClient
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.builders import BASE, photo
 from tests.serve.clients import encoded, files, ok, png, refused, sideways, until
@@ -33,7 +34,7 @@ def test_every_way_of_sending_a_turned_photo_gets_the_upright_answer(client):
     ]
     for way in ways:
         [answer] = ok(client.post("/predict", **way))
-        assert answer.keys() == wanted.keys()
+        assert answer.keys() == {*wanted, "session"}
         assert ranks(answer["top"]) == pytest.approx(ranks(wanted["top"]), abs=1e-5)
 
 
@@ -120,3 +121,26 @@ def test_the_export_is_a_zip_that_timm_loads(client, tmp_path):
     model = timm.create_model(f"local-dir:{tmp_path / 'model'}", pretrained=True)
     assert model.pretrained_cfg["label_names"] == list(BASE)
     assert "int8" in refused(client.get("/export?format=stock&int8=true"))
+
+
+def test_every_prediction_names_its_session(client):
+    ok(client.post("/rename", json={"old": "apple", "new": "pear"}))
+    assert [answer["session"] for answer in ok(client.post("/predict", files=files("apple", 2)))] == [1, 1]
+    assert client.post("/", content=png("apple")).headers["Warpedit-Session"] == "1"
+
+
+def test_metrics_count_requests_their_time_and_unknown_answers(client):
+    ok(client.post("/calibrate"))
+    answers = ok(client.post("/predict", files=[*files("apple", 3), *files("oil", 1)]))
+    assert [answer["label"] for answer in answers] == ["apple"] * 3 + [None]
+    refused(client.post("/predict", content=b"broken"))
+    refused(client.get("/a/name/of/the/clients"), 404)
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+    assert samples["warpedit_requests_total", "/predict", "200"] == 1
+    assert samples["warpedit_requests_total", "/predict", "400"] == 1
+    assert samples["warpedit_requests_total", "other", "404"] == 1
+    assert samples["warpedit_request_seconds_count", "/predict"] == 2
+    assert samples["warpedit_request_seconds_sum", "/predict"] > 0
+    totals = [samples[f"warpedit_{name}",] for name in ("answers_total", "unknown_answers_total", "unknown_share")]
+    assert totals == [4, 1, 0.25]

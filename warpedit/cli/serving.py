@@ -28,7 +28,7 @@ def serve(
     device: Device = None,
 ) -> None:
     """Serve predictions and changes over HTTP, with a page to teach the model on."""
-    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart", "prometheus_client"))):
         raise WarpeditError('Serving needs the serve extra. In the warpedit folder, run: pip install ".[serve]"')
     from warpedit.serve import listening
 
@@ -37,7 +37,7 @@ def serve(
     with listening.listen(host, port) as listener:
         from warpedit.editor import Editor
         from warpedit.serve.app import create_app
-        from warpedit.serve.live import LiveWorkspace
+        from warpedit.serve.service import LiveWorkspace
 
         if is_new:
             Editor.create(model, empty=True, device=device).save(work)

@@ -7,15 +7,22 @@ from fastapi import Depends, FastAPI, Request
 
 from warpedit import __version__
 from warpedit.errors import WarpeditError
-from warpedit.serve import changing, pages, reading
+from warpedit.serve import pages, routes
 from warpedit.serve.guard import Guard
-from warpedit.serve.live import LiveWorkspace
+from warpedit.serve.metrics import RequestTimer
 from warpedit.serve.replies import explain_failures
 from warpedit.serve.schemas import Failure
-from warpedit.serve.service import Service
+from warpedit.serve.service import LiveWorkspace, Service
 
 
 def create_app(live: LiveWorkspace, *, token: str | None = None, read_only: bool = False) -> FastAPI:
+    """The application that serves a workspace.
+
+    Args:
+        live: The workspace.
+        token: If given, every request for data must bear it.
+        read_only: Whether to refuse every change.
+    """
     service = Service(live, read_only)
 
     @asynccontextmanager
@@ -33,11 +40,12 @@ def create_app(live: LiveWorkspace, *, token: str | None = None, read_only: bool
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for router in (reading.router, changing.router):
+    for router in (routes.reading, routes.changing):
         failures: dict = {status: {"model": Failure} for status in ("4XX", "5XX")}
         app.include_router(router, responses=failures, dependencies=[Depends(_refuse_unused_options)])
     app.include_router(pages.router)
     app.add_middleware(Guard, token=token)
+    app.add_middleware(RequestTimer, metrics=service.metrics)
     explain_failures(app)
     return app
 

@@ -1,16 +1,18 @@
-"""Who may ask, and how much they may send. It runs before any route."""
+"""Who may ask, how much they may send, and how slowly. It runs before any route."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
+import time
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpedit.serve import assets
-from warpedit.serve.limits import MAX_BODY_BYTES
 from warpedit.serve.replies import failure
+from warpedit.serve.schemas import MAX_BODY_BYTES, MAX_STALL_SECONDS, MIN_BYTES_PER_SECOND
 
 TOKEN_VARIABLE = "WARPEDIT_TOKEN"
 
@@ -30,28 +32,20 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, received = Headers(scope=scope), 0
-
-        async def counting() -> Message:  # a chunked body states no length
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise _too_large()
-            return message
 
         async def marking(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        app = self._refusal(scope["method"], scope["path"], headers) or self._app
-        return await app(scope, counting, marking)
+        app = self._refusal(scope["method"], scope["path"], Headers(scope=scope)) or self._app
+        return await app(scope, _BoundedBody(receive), marking)
 
     def _refusal(self, method: str, path: str, headers: Headers) -> ASGIApp | None:
         is_page = method == "GET" and path == "/"
@@ -69,6 +63,33 @@ class Guard:
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return failure(_too_large())
         return None
+
+
+class _BoundedBody:
+    """Receives a request, and refuses a body that grows too large or falls too far behind the lowest rate."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._size = 0  # a chunked body states no length
+        self._seconds_left: float = MAX_STALL_SECONDS
+        self._is_complete = False
+
+    async def __call__(self) -> Message:
+        if self._is_complete:  # the reply is listening for a disconnection
+            return await self._receive()
+        started = time.monotonic()
+        try:
+            message = await asyncio.wait_for(self._receive(), self._seconds_left)
+        except TimeoutError:
+            raise HTTPException(408, "The upload stalled. Nothing was changed.", {"Connection": "close"}) from None
+        size = len(message.get("body", b""))
+        gained = size / MIN_BYTES_PER_SECOND - (time.monotonic() - started)
+        self._seconds_left = min(MAX_STALL_SECONDS, self._seconds_left + gained)
+        self._is_complete = not message.get("more_body")
+        self._size += size
+        if self._size > MAX_BODY_BYTES:
+            raise _too_large()
+        return message
 
 
 def _bears(headers: Headers, token: str) -> bool:

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 
 from warpedit.errors import WarpeditError
 from warpedit.serve.guard import TOKEN_VARIABLE, is_loopback
+from warpedit.serve.schemas import MAX_STALL_SECONDS
 
 
 def token_for(host: str) -> str | None:
@@ -44,4 +45,12 @@ def address(listener: socket.socket) -> str:
 
 
 def server_for(app: ASGIApp) -> uvicorn.Server:
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, server_header=False, ws="none"))
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=2 * MAX_STALL_SECONDS,  # a change that has begun is still finished
+    )
+    return uvicorn.Server(config)

@@ -1,22 +1,38 @@
 """Routes for the page alone. They are not in the spec, and change with the page."""
 
-from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Path, Query
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
+from pydantic import StringConstraints
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from warpedit.editor import Editor
-from warpedit.serve import assets
-from warpedit.serve.limits import MAX_BODY_BYTES, MAX_INPUTS
+from warpedit.data.images import IMAGE_SUFFIXES
+from warpedit.data.items import class_name
+from warpedit.serve import assets, schemas, teaching, uploads
+from warpedit.serve.drops import read_drop
+from warpedit.serve.overview import UNKNOWN_LEVELS, Overview
 from warpedit.serve.replies import Reply
-from warpedit.serve.schemas import EXAMPLE_ID
-from warpedit.serve.service import Served, Service
+from warpedit.serve.schemas import EXAMPLE_ID, MAX_BODY_BYTES, MAX_INPUTS
+from warpedit.serve.service import Served, Service, admit_change
 
 router = APIRouter(include_in_schema=False)
 
-_SHOWN = 15  # the newest examples of a class, until it is opened
+_PAGE = 20  # classes or mix-ups, until more are asked for
+_EXAMPLES = 15  # the newest of a class, until it is opened
+_CHOICES = 50
+
+
+async def _current(service: Served) -> Overview:
+    return await service.live.current()
+
+
+Current = Annotated[Overview, Depends(_current)]
+Count = Annotated[int, Query(ge=0)]
+Opened = Annotated[str, StringConstraints(pattern=r"^\d{1,9}:\d{1,9}$")]
 
 
 @router.get("/")
@@ -30,15 +46,130 @@ async def docs() -> Response:
 
 
 @router.get("/page/state")
-async def state(service: Served, opened: Annotated[list[int] | None, Query()] = None) -> Reply:
-    """All that the page shows, from one session."""
-    return Reply(await run_in_threadpool(_state, service, await service.live.current(), opened or []))
+def state(
+    service: Served,
+    overview: Current,
+    search: str = "",
+    count: Count = _PAGE,
+    builtin_count: Count = _PAGE,
+    rejected_count: Count = _EXAMPLES,
+    pinned: Annotated[list[int], Query()] = [],  # noqa: B006 (FastAPI copies it)
+    named: Annotated[list[str], Query()] = [],  # noqa: B006
+    opened: Annotated[list[Opened], Query()] = [],  # noqa: B006
+) -> Reply:
+    """One page of the classes that match `search`, with those whose ids are `pinned` or whose names are `named`.
+
+    `opened` holds "id:count" for each class that shows more than its newest examples.
+    """
+    found = overview.search(search)
+    taught = [entry for entry in found if entry["examples"]]
+    builtin = [entry for entry in found if not entry["examples"]]
+    wanted = {entry["id"] for entry in taught[:count]}
+    wanted.update(class_id for class_id in pinned if class_id in overview.classes)
+    namesakes = {name: entries[0]["id"] for name in named if len(entries := overview.named(name)) == 1}
+    wanted.update(namesakes.values())
+    matching = {entry["id"] for entry in found}
+    shown_counts = dict(map(int, one.split(":")) for one in opened)
+
+    def card(class_id: int) -> dict[str, Any]:
+        entry = overview.classes[class_id]
+        held = overview.examples.get(entry["name"], []) if entry["examples"] else []
+        newest = held[-max(_EXAMPLES, shown_counts.get(class_id, 0)) :]
+        return {**entry, "matches": class_id in matching, "listed": len(held), "shown": _pictured(service, newest)}
+
+    everything = overview.classes.values()
+    return Reply(
+        {
+            "name": service.live.work.name,
+            "kind": overview.editor.kind,
+            "read_only": service.read_only,
+            "limits": {"bytes": MAX_BODY_BYTES, "inputs": MAX_INPUTS},
+            "photo_suffixes": sorted(IMAGE_SUFFIXES),
+            "created": overview.log[0]["created"],
+            "session": overview.session,
+            "unknown": {
+                "levels": UNKNOWN_LEVELS,
+                "calibration": overview.log[-1]["calibration"],
+                "awaited": overview.awaits_unknown,
+            },
+            "totals": {
+                "classes": len(everything),
+                "builtin": sum(not entry["examples"] for entry in everything),
+                "examples": sum(entry["examples"] for entry in everything),
+                "rejected": len(overview.rejected),
+            },
+            "found": {"taught": len(taught), "builtin": len(builtin)},
+            "cards": [card(class_id) for class_id in sorted(wanted)],
+            "namesakes": list(namesakes.items()),
+            "builtin": builtin[:builtin_count],
+            "rejected": _pictured(service, overview.rejected[::-1][:rejected_count]),
+        }
+    )
+
+
+@router.get("/page/classes")
+def choices(overview: Current, search: str = "") -> Reply:
+    """Classes to choose among: those that go by that name, and others that match it, taught ones first."""
+    name = class_name(search)
+    named = overview.named(name)
+    is_free = not named and not (name and teaching.names_builtin(overview, name))
+    named = named or [entry for entry in overview.search(name) if entry["name"].casefold() == name.casefold()]
+    others = [entry for entry in overview.search(name) if entry not in named]
+    others.sort(key=lambda entry: not entry["examples"])
+    return Reply({"named": named, "others": others[:_CHOICES], "count": len(others), "is_free": is_free})
+
+
+@router.get("/page/classes/{class_id}")
+def one_class(overview: Current, class_id: int) -> Reply:
+    if class_id not in overview.classes:
+        raise HTTPException(404, "That class has been removed.")
+    return Reply(overview.classes[class_id])
+
+
+@router.get("/page/mixups")
+def mixups(service: Served, overview: Current, count: Count = _PAGE) -> Reply:
+    def described(confusion: Mapping[str, Any]) -> dict[str, Any]:
+        mistaken = [overview.by_id[one] for one in confusion.get("examples", []) if one in overview.by_id]
+        return {
+            **confusion,
+            "label": overview.by_handle.get(confusion["label"], {"name": confusion["label"]}),
+            "taken_for": overview.by_handle.get(confusion["taken_for"], {"name": confusion["taken_for"]}),
+            "examples": _pictured(service, mistaken[:_CHOICES]),
+        }
+
+    return Reply({"count": len(overview.confusions), "shown": [described(one) for one in overview.confusions[:count]]})
+
+
+@router.get("/page/history")
+def history(overview: Current, count: Count = _CHOICES) -> Reply:
+    """Newest first."""
+    return Reply({"count": len(overview.history), "shown": overview.history[::-1][:count]})
+
+
+@router.post("/page/read", dependencies=[Depends(admit_change)])
+async def read(request: Request, overview: Current) -> Reply:
+    """What dropped files mean. It changes nothing."""
+    async with uploads.read_page_form(request, schemas.Drop) as (drop, files):
+        contents = {item.origin: item.fetch() for item in files}
+    return Reply(await run_in_threadpool(read_drop, contents, drop.names, overview.editor.kind, drop.labelled))
+
+
+@router.post("/page/teach", dependencies=[Depends(admit_change)])
+async def teach(request: Request, service: Served, overview: Current, expected_session: int) -> Reply:
+    async with uploads.read_page_form(request, schemas.Teach) as (given, files):
+        inputs = uploads.sentences(given.texts) if overview.editor.kind == "text" else files
+        if not inputs or len(inputs) != len(given.labels):
+            raise HTTPException(422, f"The request has {len(inputs)} inputs and {len(given.labels)} labels.")
+        labelled = [replace(item, label=class_name(label)) for item, label in zip(inputs, given.labels, strict=True)]
+        batch = await service.changes.run(partial(teaching.check, labelled))
+        edit = partial(teaching.teach, batch=batch, move=given.move, top_up=given.top_up)
+        return Reply(await service.change(edit, expected_session, batch.items))
 
 
 @router.get("/page/thumbnails/{example}")
 def thumbnail(service: Served, example: Annotated[str, Path(pattern=EXAMPLE_ID)]) -> Response:
     try:
-        return Response(service.thumbnails.path(example).read_bytes(), media_type="image/jpeg")
+        return Response(service.live.thumbnails.path(example).read_bytes(), media_type="image/jpeg")
     except FileNotFoundError:
         raise HTTPException(404, "Only photos that were given through the server have thumbnails.") from None
 
@@ -48,21 +179,5 @@ async def file(name: str) -> Response:
     return assets.file(name)
 
 
-def _state(service: Service, editor: Editor, opened: list[int]) -> dict[str, Any]:
-    held = defaultdict(list)
-    for example in sorted(editor.examples(), key=lambda example: example["session"]):
-        held[example["label"]].append(example)
-    classes = []
-    for entry in editor.classes():
-        own = held[entry["name"]]
-        classes.append({**entry, "listed": len(own), "shown": own if entry["id"] in opened else own[-_SHOWN:]})
-    return {
-        "name": service.live.work.name,
-        "kind": editor.kind,
-        "read_only": service.read_only,
-        "limits": {"bytes": MAX_BODY_BYTES, "inputs": MAX_INPUTS},
-        "classes": classes,
-        "thumbnails": sorted(service.thumbnails.ids()),
-        "confusions": editor.confusions()[:5],
-        "log": editor.log(),
-    }
+def _pictured(service: Service, examples: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [{**example, "pictured": service.live.thumbnails.path(example["id"]).exists()} for example in examples]

@@ -1,10 +1,17 @@
-"""What the routes take and give, as the OpenAPI spec shows it."""
+"""What the routes take and give, as the OpenAPI spec shows it, and their limits."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from warpedit.serve.limits import MAX_INPUTS
+MAX_BODY_BYTES = 100 * 10**6
+MAX_INPUTS = 1000  # photos or sentences in one request
+MAX_PREDICTIONS = 256  # requests under way at once, and likewise below
+MAX_CHANGES = 32
+MAX_EXPORTS = 4
+MAX_NEAREST = 100
+MAX_STALL_SECONDS = 15  # that an upload may fall behind the rate below
+MIN_BYTES_PER_SECOND = 1000
 
 EXAMPLE_ID = "^[0-9a-f]{12}(-[0-9]{1,9})?$"
 
@@ -61,10 +68,33 @@ class LabelledInputs(Inputs):
 class Parameters(Arguments):
     top_k: int | None = Field(default=5, ge=1, description="How many classes to rank; null ranks them all.")
     function_to_apply: Literal["softmax"] | None = None
+    truncation: bool | Literal["longest_first", "only_first"] | None = Field(
+        default=None, description="A sentence is always cut to the length that the model reads."
+    )
+    padding: bool | str | None = Field(default=None, description="Padding never changes an answer.")
 
 
 class Inference(Inputs):
     parameters: Parameters | None = None
+    options: dict[str, Any] | None = Field(
+        default=None, description="Such as wait_for_model and use_cache. The model is loaded, and nothing is cached."
+    )
+
+
+class Drop(Arguments):
+    """From the page, beside the dropped files that it sends."""
+
+    names: list[str]  # of those that it does not send
+    labelled: bool
+
+
+class Teach(Arguments):
+    """From the page, beside its photos."""
+
+    labels: list[Name] = Field(max_length=MAX_INPUTS)  # one for each input
+    texts: list[str] = []
+    move: bool = False
+    top_up: bool = False
 
 
 class Failure(BaseModel):
@@ -93,6 +123,7 @@ class Answer(BaseModel):
     score: float
     top: list[Ranked]
     familiarity: float
+    session: int = Field(description="The session that answered.")
     nearest: list[Neighbour] = []
 
 
@@ -102,7 +133,8 @@ class Unreadable(Failure):
 
 def body_of_inputs(json: type[Inputs], *, labelled: bool = False) -> dict[str, Any]:
     """The spec of a body that `uploads.read` takes. FastAPI describes only one media type a route."""
-    schema, binary = json.model_json_schema(), {"type": "string", "format": "binary"}
+    schema = json.model_json_schema()
+    binary = {"type": "string", "format": "binary"}
     if inner := schema.pop("$defs", None):
         schema["properties"]["parameters"] = inner["Parameters"]
     fields: dict[str, Any] = {
@@ -112,7 +144,8 @@ def body_of_inputs(json: type[Inputs], *, labelled: bool = False) -> dict[str, A
     form: dict[str, Any] = {"type": "object", "properties": fields}
     content = {"multipart/form-data": form, "application/json": schema}
     if labelled:
-        fields["label"], form["required"] = schema["properties"]["label"], ["label"]
+        fields["label"] = schema["properties"]["label"]
+        form["required"] = ["label"]
     else:
         content["application/octet-stream"] = binary | {"description": "One photo."}
         content["text/plain"] = {"type": "string", "description": "One sentence."}

@@ -1,11 +1,12 @@
 """From a request's body to inputs. A client's string is only ever content, never a path or a URL."""
 
 import base64
-from collections.abc import AsyncIterator, Sized
+from collections.abc import AsyncIterator, Iterable, Sized
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PureWindowsPath
+from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
@@ -16,8 +17,9 @@ from starlette.requests import Request
 from warpedit.data.items import Item
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_NAME_LENGTH
-from warpedit.serve.limits import MAX_INPUTS
-from warpedit.serve.schemas import Inference, Inputs, LabelledInputs
+from warpedit.serve.schemas import MAX_INPUTS, Arguments, Inference, Inputs, LabelledInputs
+
+Given = TypeVar("Given", bound=Arguments)
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,31 @@ async def read(request: Request, kind: str, json: type[Inputs]) -> AsyncIterator
         yield Upload([_photo(0, body) if kind == "image" else _sentence(0, _text(body, "The body"))])
 
 
-async def _form(request: Request) -> FormData:
+@asynccontextmanager
+async def read_page_form(request: Request, json: type[Given]) -> AsyncIterator[tuple[Given, list[Item]]]:
+    """The page's form: `arguments`, a file of JSON in the form `json`, and `files`, named by their relative paths."""
+    form = await _form(request, MAX_INPUTS + 1)
     try:
-        return await request.form(max_files=MAX_INPUTS, max_fields=MAX_INPUTS + 1)
+        arguments = form.get("arguments")
+        files = [value for value in form.getlist("files") if isinstance(value, UploadFile)]
+        if not isinstance(arguments, UploadFile):
+            raise HTTPException(422, "The form needs a file called arguments.")
+        try:
+            given = json.model_validate_json(_content(arguments))
+        except ValidationError as error:
+            raise RequestValidationError(error.errors()) from error
+        yield given, [Item(file.filename or "photo", partial(_content, file)) for file in files]
+    finally:
+        await form.close()
+
+
+def sentences(texts: Iterable[str]) -> list[Item]:
+    return [_sentence(index, text) for index, text in enumerate(texts)]
+
+
+async def _form(request: Request, max_files: int = MAX_INPUTS) -> FormData:
+    try:
+        return await request.form(max_files=max_files, max_fields=MAX_INPUTS + 1)
     except HTTPException as error:
         if error.detail.startswith("Too many"):
             raise _too_many() from error
@@ -102,7 +126,10 @@ def _from_json(body: bytes, kind: str, json: type[Inputs]) -> Upload:
         raise RequestValidationError(error.errors()) from error
     values = [given.inputs] if isinstance(given.inputs, str) else given.inputs
     _check_count(values)
-    inputs = [_sentence(n, one) if kind == "text" else _photo(n, _base64(n, one)) for n, one in enumerate(values)]
+    if kind == "text":
+        inputs = sentences(values)
+    else:
+        inputs = [_photo(index, _base64(index, value)) for index, value in enumerate(values)]
     return Upload(inputs, getattr(given, "label", None), given)
 
 

@@ -1,10 +1,10 @@
 // The model's answer, the examples behind it, and the buttons that put it right.
 
-import { teach } from "./changes.js";
+import { reject, teach } from "./changes.js";
 import { dot, pickClass, problem } from "./dialogs.js";
 import { button, fill, h, hue, percent } from "./dom.js";
 import { picture } from "./pictures.js";
-import { classNamed, noun, session, state } from "./state.js";
+import { classOf, noun, session, state } from "./state.js";
 
 export class Answer {
   #input;
@@ -14,11 +14,16 @@ export class Answer {
   #spoken = h("p.unseen", { role: "status" });
   #ranks = h("div.ranks");
   #nearest = h(state.kind === "text" ? "div.nearest.quoted" : "div.nearest");
-  #other = button("bare.link.small", "plus", "It’s something else…", () => this.#correctToOther());
+  #others = h(
+    "div.others",
+    {},
+    button("bare.link.small", "plus", "It’s something else…", () => this.#correctToOther()),
+    button("bare.link.small", "close", "None of these", () => reject(this.#input), { title: "Teach the model that this belongs to no class" }),
+  );
   element = h("div.answer", { role: "group", "aria-label": "Answer", tabIndex: -1 });
 
   clear() {
-    const text = state.classes.length ? "The answer appears here." : `Give a class some ${noun()}s first.`;
+    const text = state.totals.classes ? "The answer appears here." : `Give a class some ${noun()}s first.`;
     fill(this.element, h("p.note", {}, text));
   }
 
@@ -29,7 +34,7 @@ export class Answer {
   show({ label, score, top, nearest = [] }, input, isLive) {
     this.#input = input;
     const isUnknown = label === null;
-    const isLone = state.classes.length === 1;
+    const isLone = state.totals.classes === 1;
     this.element.classList.toggle("unknown", isUnknown);
     const detail = isUnknown ? `Unlike the ${noun()}s it was taught` : isLone && "It has only one class so far. Add another.";
     fill(
@@ -41,13 +46,13 @@ export class Answer {
     const speech = `Answer: ${label ?? "Unknown"}`;
     if (this.#spoken.textContent !== speech) this.#spoken.textContent = speech;
     this.#rank(top, isLive);
-    fill(this.#nearest, nearest.length > 0 && h("h3", {}, "Nearest examples"), nearest.map(neighbour));
-    fill(this.element, this.#verdict, this.#spoken, this.#ranks, !state.read_only && this.#other, this.#nearest);
+    fill(this.#nearest, nearest.length > 0 && h("h3", {}, "Nearest examples"), nearest.map((example) => neighbour(example, top)));
+    fill(this.element, this.#verdict, this.#spoken, this.#ranks, !state.read_only && this.#others, this.#nearest);
   }
 
   /** Under the camera, rows must not move from under the pointer: a few classes keep their order, and many hold still. */
   #rank(top, isLive) {
-    const ranked = isLive && top.length === state.classes.length ? top.toSorted((a, b) => a.id - b.id) : top;
+    const ranked = isLive && top.length === state.totals.classes ? top.toSorted((a, b) => a.id - b.id) : top;
     const key = ({ id, label }) => `${id} ${label}`;
     const aimedAt = matchMedia("(hover)").matches ? "button:hover, :focus-visible" : "button:active";
     const isHeld = isLive && this.#session === session() && this.#ranks.querySelector(aimedAt);
@@ -62,22 +67,22 @@ export class Answer {
   }
 
   #row({ id, label }) {
-    const correct = () => teach(label, [this.#input], true);
+    const correct = () => teach(classOf({ id, name: label }), [this.#input], { move: true });
     const naming = { "aria-label": `It’s this: ${label}`, title: `Teach the model that this is ${label}` };
-    const canTake = !state.read_only && classNamed(label)?.examples > 0;
     const bar = h("div.bar", {}, h("span", {}, label), h("output", { "aria-live": "off" }));
-    return h("div.rank", { "--hue": hue(id) }, bar, canTake && button("plain.small", null, "It’s this", correct, naming));
+    return h("div.rank", { "--hue": hue(id) }, bar, !state.read_only && button("plain.small", null, "It’s this", correct, naming));
   }
 
   async #correctToOther() {
     const input = this.#input;
-    const label = await pickClass("What is it?");
-    if (label) teach(label, [input], true);
+    const target = await pickClass("What is it?");
+    if (target) teach(target, [input], { move: true });
   }
 }
 
-function neighbour(example) {
-  const caption = h("figcaption", {}, dot(classNamed(example.label)?.id), h("span", {}, example.label));
+function neighbour(example, top) {
+  const { id } = top.find(({ label }) => label === example.label) ?? state.cards.find(({ name }) => name === example.label) ?? {};
+  const caption = h("figcaption", {}, dot(id), h("span", {}, example.label));
   const content = state.kind === "text" ? h("q", {}, example.source ?? "…") : h("div.example", {}, picture(example));
   return h("figure", { title: `Similarity ${example.similarity.toFixed(2)}` }, content, caption);
 }

@@ -60,6 +60,6 @@ export class Camera {
     const canvas = h("canvas", { width: this.video.videoWidth, height: this.video.videoHeight });
     canvas.getContext("2d").drawImage(this.video, 0, 0);
     const blob = await new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.92));
-    return new File([blob], "camera.jpg", { type: blob.type });
+    return Object.assign(new File([blob], "camera.jpg", { type: blob.type }), { isShot: true });
   }
 }

@@ -3,25 +3,30 @@
 import { Camera } from "./camera.js";
 import { dialog, problem } from "./dialogs.js";
 import { button, count, fill, h, iconButton } from "./dom.js";
-import { chooseFiles, inputsOf } from "./files.js";
-import { icon } from "./icons.js";
+import { chooseFiles } from "./files.js";
+import { unsavedPhoto } from "./pictures.js";
+import { announce, pin } from "./state.js";
 
 const BURST_MS = 350;
 
-/** Resolves to the photos to add. */
-export async function capture(label) {
-  const shots = new Map(); // from each file to its preview
-  let camera, burst;
+/**
+ * Each shot goes straight to the class's unsaved photos, so closing the dialog loses none. Resolves to null then, and
+ * otherwise to the files that were chosen to be added with the shots.
+ */
+export async function capture(target) {
+  let camera;
+  let burst;
+  pin(target);
 
   const build = (finish) => {
-    const content = h("div.stack");
+    const content = h("div.stack.capture");
     camera = new Camera((reason) => {
-      const choose = async () => finish([...shots.keys(), ...(await inputsOf(await chooseFiles()))]);
+      const choose = async () => finish(await chooseFiles());
       const again = button("plain", "camera", "Try again", start);
-      fill(content, problem(reason), h("div.actions", {}, shots.size > 0 && add, again, button("primary", "photo", "Choose photos", choose)));
+      fill(content, problem(reason), h("div.actions", {}, target.unsaved.length > 0 && add, again, button("primary", "photo", "Choose photos", choose)));
     });
     const strip = h("div.strip", { tabIndex: -1 });
-    const add = h("button.primary", { onclick: () => finish([...shots.keys()]) });
+    const add = h("button.primary", { onclick: () => finish([]) });
     const flip = iconButton("flip", "Switch camera", () => camera.flip());
     const release = () => clearInterval(burst);
     const shutter = h("button.shutter", {
@@ -37,18 +42,18 @@ export async function capture(label) {
     async function shoot() {
       const file = await camera.photo();
       if (!file) return;
-      const discard = () => (release(), drop(file), draw());
-      const preview = h("img", { src: URL.createObjectURL(file), alt: "" });
-      shots.set(file, h("button.example", { "aria-label": "Discard this photo", onclick: discard }, preview, h("b.mark", {}, icon("close"))));
+      target.unsaved.push(file);
+      announce();
       draw();
       strip.scrollLeft = strip.scrollWidth;
     }
 
     function draw() {
       const hint = h("p.note", {}, "Press the button, or hold it down. Turn the object and change the background between photos.");
-      fill(strip, shots.size ? [...shots.values()] : hint);
-      add.textContent = shots.size ? `Add ${count(shots.size, "photo")}` : "Add photos";
-      add.disabled = !shots.size;
+      const shots = target.unsaved;
+      fill(strip, shots.length ? shots.map((file) => unsavedPhoto(target, file, () => (release(), draw()))) : hint);
+      add.textContent = shots.length ? `Add ${count(shots.length, "photo")}` : "Add photos";
+      add.disabled = !shots.length;
     }
 
     async function start() {
@@ -56,7 +61,8 @@ export async function capture(label) {
       fill(content, h("div.stage", {}, camera.video), strip, h("div.controls", {}, h("div", {}, flip), shutter, add));
       draw();
       if (!(await camera.start())) return;
-      [shutter.disabled, flip.hidden] = [false, !camera.hasOthers];
+      shutter.disabled = false;
+      flip.hidden = !camera.hasOthers;
       shutter.focus();
     }
 
@@ -64,14 +70,11 @@ export async function capture(label) {
     return content;
   };
 
-  function drop(file) {
-    URL.revokeObjectURL(shots.get(file).firstChild.src);
-    shots.delete(file);
-  }
-
-  const photos = await dialog(`Photos of ${label}`, build, "wide");
+  const onHidden = () => document.hidden && camera.onLost("The camera was switched off when you left the page.");
+  document.addEventListener("visibilitychange", onHidden);
+  const chosen = await dialog(`Photos of ${target.name}`, build, "wide");
+  document.removeEventListener("visibilitychange", onHidden);
   clearInterval(burst);
   camera.stop();
-  [...shots.keys()].forEach(drop);
-  return photos ?? [];
+  return chosen;
 }

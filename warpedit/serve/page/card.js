@@ -2,32 +2,34 @@
 
 import { capture } from "./capture.js";
 import * as changes from "./changes.js";
-import { askName, dot, pickClass, submitting } from "./dialogs.js";
+import { askName, confirm, dot, pickClass, submitting } from "./dialogs.js";
 import { button, count, fill, h, hue, iconButton } from "./dom.js";
 import { EXAMPLES, acceptDrops, chooseFiles, inputsOf, lines } from "./files.js";
 import { icon } from "./icons.js";
-import { picture } from "./pictures.js";
-import { handle, noun, refresh, setDrafts, state } from "./state.js";
+import { exampleContent, unsavedPhoto } from "./pictures.js";
+import { announce, noun, refresh, state, view } from "./state.js";
 import { complain } from "./toasts.js";
 
 const ENOUGH = 5;
+const MORE = 100;
 
 export class Card {
-  #entry; // a draft has only a name
+  #class;
   #drawn;
   #selected = new Set();
-  #learning = 0;
   #header = h("header");
   #examples = h(state.kind === "text" ? "div.sentences" : "div.photos");
+  #unsaved = h("div.unsaved");
   #footer = h("footer");
+  #field; // for sentences
   #adders = state.kind === "text" ? this.#typing() : this.#choosing();
 
-  constructor(name) {
-    this.name = name;
-    this.element = h("article.card.class", { "aria-label": name, tabIndex: -1 }, this.#header, this.#examples, this.#footer);
+  constructor(target) {
+    this.#class = target;
+    this.element = h("article.card.class", { tabIndex: -1 }, this.#header, this.#examples, this.#unsaved, this.#footer);
     if (state.read_only) return;
-    const receive = ({ from, ids }) => from !== name && changes.move(ids, name);
-    acceptDrops(this.element, (found) => this.#teachFiles(found.map(({ file }) => file)), receive);
+    const receive = ({ from, ids }) => from !== target.id && changes.move(ids, target);
+    acceptDrops(this.element, (files) => this.#teachFiles(files), receive);
     this.element.onpaste = ({ clipboardData: { files } }) => void (files.length && this.#teachFiles([...files]));
     this.#examples.onkeydown = ({ key }) => {
       if (key === "Escape") this.#select([]);
@@ -40,24 +42,51 @@ export class Card {
     this.element.scrollIntoView({ block: "nearest" });
   }
 
-  update(entry = this.#entry) {
-    const { id, examples = 0, shown = [] } = (this.#entry = entry);
+  update() {
+    if (this.#field) this.#syncField();
+    const { id, name, builtin, examples, listed, shown, learning, unsaved } = this.#class;
     this.#selected = new Set(shown.map((one) => one.id).filter((one) => this.#selected.has(one)));
-    const pictured = shown.map((one) => state.thumbnails.has(one.id));
-    const looks = JSON.stringify([entry, pictured, [...this.#selected], this.#learning]);
+    const looks = JSON.stringify([id, name, examples, listed, shown, learning, unsaved.length, [...this.#selected]]);
     if (looks === this.#drawn) return;
     this.#drawn = looks;
+    this.element.setAttribute("aria-label", name);
+    this.#field?.setAttribute("aria-label", `Sentences for ${name}`);
     this.element.style.setProperty("--hue", hue(id ?? 0));
-    const tally = this.#learning ? `Learning ${count(this.#learning, noun())}…` : count(examples, noun());
-    fill(this.#header, dot(id), h("h3", {}, this.name), h("span.tally", {}, tally), !state.read_only && tools(entry));
+    const tally = h("span.tally", {}, learning ? `Learning ${count(learning, noun())}…` : count(examples, noun()));
+    const badge = builtin && h("span.badge", {}, "Built-in");
+    fill(this.#header, dot(id), h("h3", {}, name), badge, tally, !state.read_only && tools(this.#class));
     fill(this.#examples, this.#more(), shown.map((one) => this.#example(one)), this.#waiting());
+    fill(this.#unsaved, unsaved.length > 0 && this.#unsavedPhotos());
     this.#footer.classList.toggle("selecting", this.#selected.size > 0);
     fill(this.#footer, !state.read_only && (this.#selected.size ? this.#selection() : [this.#adders, this.#advice()]));
   }
 
+  /** Sentences that were not saved go back into the field. */
+  #syncField() {
+    const target = this.#class;
+    target.typed = [...target.unsaved.splice(0), target.typed].filter(Boolean).join("\n");
+    if (this.#field.value !== target.typed) this.#field.value = target.typed;
+  }
+
+  #unsavedPhotos() {
+    const target = this.#class;
+    const photos = count(target.unsaved.length, "photo");
+    const discard = async () => {
+      if (!(await confirm(`Discard ${photos}?`, "Undo cannot bring back photos that were never saved.", "Discard"))) return;
+      target.unsaved = [];
+      announce();
+    };
+    return [
+      h("div.strip", { tabIndex: -1 }, target.unsaved.slice(-MORE).map((file) => unsavedPhoto(target, file))),
+      h("strong", {}, `${photos} not saved yet`),
+      button("plain.danger", null, "Discard", discard),
+      button("primary", null, "Save", () => changes.teach(target, target.unsaved.splice(0))),
+    ];
+  }
+
   #example(example) {
     const { id, source } = example;
-    const content = state.kind === "text" ? h("span", {}, source ?? "(This sentence is not kept here)") : picture(example);
+    const content = exampleContent(example);
     if (state.read_only) return h("div.example", { title: source }, content);
     const chosen = this.#selected.has(id);
     const properties = {
@@ -68,28 +97,30 @@ export class Card {
       draggable: true,
       onclick: () => this.#select(chosen ? [...this.#selected].filter((other) => other !== id) : [...this.#selected, id]),
       ondragstart: ({ dataTransfer }) =>
-        dataTransfer.setData(EXAMPLES, JSON.stringify({ from: this.name, ids: chosen ? [...this.#selected] : [id] })),
+        dataTransfer.setData(EXAMPLES, JSON.stringify({ from: this.#class.id, ids: chosen ? [...this.#selected] : [id] })),
     };
     return h("button.example", properties, content, h("b.mark", {}, icon("check")));
   }
 
   #more() {
-    const { id, examples = 0, listed = 0, shown = [] } = this.#entry;
-    const open = () => (state.opened.add(id), refresh().catch((error) => complain(error.message)));
+    const { id, examples, listed, shown } = this.#class;
+    const open = () => (view.opened.set(id, shown.length + MORE), refresh().catch((error) => complain(error.message)));
     if (listed > shown.length) return button("more", null, `${listed - shown.length} more`, open);
     return examples > listed && h("p.note.whole", {}, `${count(examples - listed, noun())} cannot be shown or changed one by one.`);
   }
 
   #waiting() {
-    if (this.#learning) return Array.from({ length: Math.min(this.#learning, ENOUGH) }, () => h("div.example.waiting"));
-    const isEmpty = !this.#entry.examples && state.kind === "image";
-    return isEmpty && h("p.dropzone.whole", { onclick: () => this.#choose() }, icon("photo"), "Add about five photos of it");
+    const { builtin, examples, learning, unsaved } = this.#class;
+    if (learning) return Array.from({ length: Math.min(learning, ENOUGH) }, () => h("div.example.waiting"));
+    if (examples || unsaved.length) return null;
+    if (builtin) return h("p.note.whole", {}, `The model came with this class. Your ${noun()}s of it will add to what it knows.`);
+    return state.kind === "image" && h("p.dropzone.whole", { onclick: () => this.#choose() }, icon("photo"), "Add about five photos of it");
   }
 
   #advice() {
-    const { examples, listed } = this.#entry;
-    if (examples < ENOUGH) return h("span.note", {}, `${ENOUGH - examples} more would help`);
+    const { builtin, examples, listed } = this.#class;
     if (!examples) return state.kind === "image" && h("span.note.pointer", {}, "or drop them on this card");
+    if (examples < ENOUGH && !builtin) return h("span.note", {}, `${ENOUGH - examples} more would help`);
     return listed > 0 && h("span.note.once", {}, `Select a ${noun()} to move or delete it`);
   }
 
@@ -101,7 +132,7 @@ export class Card {
   #selection() {
     const ids = [...this.#selected];
     const move = async () => {
-      const to = await pickClass(`Move ${count(ids.length, noun())} to`, { except: this.name });
+      const to = await pickClass(`Move ${count(ids.length, noun())} to`, { except: this.#class });
       if (to) changes.move(ids, to);
     };
     return [
@@ -115,67 +146,66 @@ export class Card {
   #choosing() {
     return [
       button("plain", "photo", "Add photos", () => this.#choose()),
-      button("plain", "camera", "Camera", async () => this.#teach(await capture(this.name))),
+      button("plain", "camera", "Camera", () => this.#capture()),
     ];
   }
 
   #typing() {
-    const send = async () => {
-      const typed = field.value;
-      field.value = "";
-      if (!(await this.#teach(lines(typed)))) field.value = [typed, field.value].filter(Boolean).join("\n");
+    const send = () => {
+      const typed = lines(this.#class.typed);
+      this.#class.typed = this.#field.value = "";
+      changes.teach(this.#class, typed);
     };
-    const field = h("textarea", {
+    this.#field = h("textarea", {
       rows: 1,
       placeholder: "Type a sentence, or paste a list",
-      "aria-label": `Sentences for ${this.name}`,
+      oninput: () => (this.#class.typed = this.#field.value),
       onkeydown: (event) => {
         if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
         event.preventDefault();
         send();
       },
     });
-    return h("form.inline", submitting(send), field, h("button.plain", {}, icon("plus"), "Add"));
+    return h("form.inline", submitting(send), this.#field, h("button.plain", {}, icon("plus"), "Add"));
   }
 
   async #choose() {
     this.#teachFiles(await chooseFiles());
   }
 
-  async #teachFiles(files) {
-    this.#teach(await inputsOf(files));
+  async #capture() {
+    const chosen = await capture(this.#class);
+    if (!chosen) return;
+    const { inputs, notes } = await inputsOf(chosen);
+    changes.teach(this.#class, [...this.#class.unsaved.splice(0), ...inputs], { notes });
   }
 
-  async #teach(inputs) {
-    if (!inputs.length) return true;
-    this.#learning += inputs.length;
-    const learnt = await changes.teach(this.name, inputs);
-    this.#learning -= inputs.length;
-    this.update();
-    return learnt;
+  async #teachFiles(files) {
+    try {
+      const { inputs, notes } = await inputsOf(files);
+      changes.teach(this.#class, inputs, { notes });
+    } catch (error) {
+      complain(error.message);
+    }
   }
 }
 
 /** Rename, merge and remove, as far as they apply to this class. */
-export function tools(entry) {
-  const { name } = entry;
-  const isDraft = entry.id === undefined;
+export function tools(target) {
   const rename = async () => {
-    const wanted = await askName(name);
-    if (wanted && isDraft) setDrafts(state.drafts.map((draft) => (draft === name ? wanted : draft)));
-    else if (wanted) changes.rename(handle(entry), wanted);
+    const name = await askName(target.name);
+    if (name) changes.rename(target, name);
   };
   const merge = async () => {
     const note = `The class you choose takes every ${noun()} of this one, and keeps its own name.`;
-    const into = await pickClass(`Merge ${name} into`, { except: name, orNew: false, note });
-    if (into) changes.merge(name, into);
+    const into = await pickClass(`Merge ${target.name} into`, { except: target, orNew: false, note });
+    if (into) changes.merge(target, into);
   };
-  const remove = () => (isDraft ? setDrafts(state.drafts.filter((draft) => draft !== name)) : changes.remove(handle(entry)));
   return h(
     "div.tools",
     {},
     iconButton("pencil", "Rename", rename),
-    entry.examples > 0 && iconButton("merge", "Merge into another class", merge),
-    iconButton("trash", "Remove this class", remove),
+    target.examples > 0 && !target.builtin && iconButton("merge", "Merge into another class", merge),
+    iconButton("trash", "Remove this class", () => changes.remove(target)),
   );
 }

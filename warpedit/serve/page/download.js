@@ -5,16 +5,17 @@ import { icon } from "./icons.js";
 import { state } from "./state.js";
 import { complain, tell } from "./toasts.js";
 
+const NO_UNKNOWN = "It always names a class, and never says “unknown”.";
 const FORMATS = {
   image: [
-    ["format=app", "For an app or a website", "One ONNX file that takes a photo’s pixels and gives the class, or unknown."],
+    ["format=app", "For an app or a website", "One ONNX file that takes a photo’s pixels and gives the class, or “unknown” as it is set here."],
     ["format=app&int8=true", "For an app, smaller", "The same in 8-bit numbers. It is checked against the full model first."],
-    ["format=stock", "For Python", "An ordinary model for timm or transformers."],
-    ["format=onnx", "Plain ONNX", "The network alone. You resize and normalise the photos."],
+    ["format=stock", "For Python", `An ordinary model for the library that this one came from. ${NO_UNKNOWN}`],
+    ["format=onnx", "Plain ONNX", `The network alone. You resize and normalise the photos. ${NO_UNKNOWN}`],
   ],
   text: [
-    ["format=stock", "For Python", "An ordinary model for sentence-transformers or transformers."],
-    ["format=onnx", "ONNX", "For onnxruntime, with its tokenizer."],
+    ["format=stock", "For Python", `An ordinary model for the library that this one came from. Load it as its README shows. ${NO_UNKNOWN}`],
+    ["format=onnx", "ONNX", `For onnxruntime, with its tokenizer. ${NO_UNKNOWN}`],
   ],
 };
 const KEPT_MS = 60_000;
@@ -25,7 +26,8 @@ export const showDownload = () =>
       const radio = h("input", { type: "radio", name: "format", value, checked: !at, autofocus: !at });
       return h("label.option", {}, radio, h("span", {}, h("strong", {}, title), h("span.note", {}, text)));
     };
-    const [go, outcome] = [h("button.primary"), h("div")];
+    const go = h("button.primary");
+    const outcome = h("div");
     const ready = (isReady) => {
       go.disabled = !isReady;
       fill(go, isReady ? [icon("download"), "Download"] : [h("i.spinner"), "Building and checking…"]);

@@ -10,13 +10,13 @@ import { mountTeach } from "./teach.js";
 import { mountTester } from "./tester.js";
 
 function mountTools() {
-  const back = button("bare", "undo", "Undo", undo, { hidden: state.read_only });
+  const back = button("bare", "undo", "Undo", () => undo(), { hidden: state.read_only });
   const save = button("primary", "download", "Download", showDownload);
   const draw = () => {
     const step = lastStep();
     back.disabled = !step;
-    back.title = step ? `Undo: ${step.summary}` : "There is nothing to undo";
-    save.disabled = !state.classes.length;
+    back.title = step ? `Undo: ${step.news}` : "This tab has nothing to undo. History goes further back.";
+    save.disabled = !state.totals.classes;
   };
   fill(byId("tools"), back, button("bare", "history", "History", showHistory), save);
   addEventListener("keydown", (event) => {

@@ -3,25 +3,46 @@
 import { request } from "./api.js";
 import { h } from "./dom.js";
 import { icon } from "./icons.js";
-import { state } from "./state.js";
+import { announce, state } from "./state.js";
 
-const requests = new Map();
-const addresses = new Map();
+const MOST_KEPT = 2000;
 
-/** An example's picture, or its file's name where the server keeps none. */
-export function picture({ id, source }) {
-  const stand = () => h("span.nameplate", {}, icon("photo"), h("small", {}, source?.split(/[\\/]/).at(-1) ?? id));
-  if (!state.thumbnails.has(id)) return stand();
-  const image = h("img", { alt: "", draggable: false, src: addresses.get(id) });
-  if (addresses.has(id)) return image;
-  if (!requests.has(id)) requests.set(id, load(id));
-  requests.get(id).then(
-    () => (image.src = addresses.get(id)),
-    () => (requests.delete(id), image.replaceWith(stand())),
-  );
+const fetched = new Map(); // from a thumbnail's path to {ready, address}, the least recently used first
+const previews = new WeakMap();
+
+/** The picture at `path`, or the file's name where the server has none. */
+export function thumbnail(path, name) {
+  const entry = fetched.get(path) ?? {};
+  entry.ready ??= request(path).then(async (response) => (entry.address = URL.createObjectURL(await response.blob())));
+  fetched.delete(path);
+  fetched.set(path, entry);
+  if (fetched.size > MOST_KEPT) {
+    const [[oldest, { address }]] = fetched;
+    URL.revokeObjectURL(address);
+    fetched.delete(oldest);
+  }
+  const image = h("img", { alt: "", draggable: false, src: entry.address });
+  const fail = () => (fetched.delete(path), image.replaceWith(nameplate(name)));
+  if (!entry.address) entry.ready.then((address) => (image.src = address), fail);
   return image;
 }
 
-async function load(id) {
-  addresses.set(id, URL.createObjectURL(await (await request(`page/thumbnails/${id}`)).blob()));
+const nameplate = (name) => h("span.nameplate", {}, icon("photo"), h("small", {}, name.split(/[\\/]/).at(-1)));
+
+export const picture = ({ id, source, pictured = true }) => (pictured ? thumbnail(`page/thumbnails/${id}`, source ?? id) : nameplate(source ?? id));
+
+export const exampleContent = (example) =>
+  state.kind === "text" ? h("span", {}, example.source ?? "(This sentence is not kept here)") : picture(example);
+
+/** A photo that only this tab has, as a button that discards it. */
+export function unsavedPhoto(target, file, afterwards = () => {}) {
+  if (!previews.has(file)) previews.set(file, URL.createObjectURL(file));
+  const discard = () => {
+    target.unsaved = target.unsaved.filter((other) => other !== file);
+    URL.revokeObjectURL(previews.get(file));
+    announce();
+    afterwards();
+  };
+  const image = h("img", { src: previews.get(file), alt: "" });
+  return h("button.example", { "aria-label": "Discard this photo", onclick: discard }, image, h("b.mark", {}, icon("close")));
 }

@@ -1,9 +1,10 @@
 // The header's status, and the watch on the server: its progress, and changes made elsewhere.
 
-import { get } from "./api.js";
+import { UNREACHABLE, get } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { icon } from "./icons.js";
 import { refresh, session, state } from "./state.js";
+import { clearErrors } from "./toasts.js";
 
 const IDLE_MS = 2000;
 const BUSY_MS = 400;
@@ -32,8 +33,9 @@ export async function watch() {
   if (!document.hidden) {
     try {
       health = await get("health");
+      if ((lost || health.session !== session()) && !pending) await refresh();
+      if (lost) clearErrors(UNREACHABLE);
       lost = null;
-      if (health.session !== session() && !pending) await refresh();
     } catch (error) {
       lost = error.status === 403 ? "The server asks for another token. Reload the page." : error.message;
     }

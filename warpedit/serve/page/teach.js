@@ -1,89 +1,138 @@
 // The column of classes.
 
+import { get } from "./api.js";
 import { Card, tools } from "./card.js";
 import * as changes from "./changes.js";
 import { dot, nameField, submitting, tidy } from "./dialogs.js";
-import { button, count, fill, h } from "./dom.js";
-import { acceptDrops, inputsOf } from "./files.js";
+import { button, count, fill, h, iconButton } from "./dom.js";
+import { acceptDrops, classesOf, mayBePhoto } from "./files.js";
 import { icon } from "./icons.js";
-import { classNamed, isTaught, noun, setDrafts, state, subscribe } from "./state.js";
-import { complain } from "./toasts.js";
+import { exampleContent } from "./pictures.js";
+import { classOf, draft, hasUnsaved, noun, pin, refresh, session, state, subscribe, view } from "./state.js";
+import { whileBusy } from "./status.js";
+import { clearErrors, complain } from "./toasts.js";
 
 const PAGE = 20;
 const SEARCH_FROM = 8;
 
+const look = (changed = {}) => (Object.assign(view, changed), refresh().catch((error) => complain(error.message)));
+const showMore = (text, what) => button("plain", null, text, () => look({ [what]: view[what] + PAGE }));
+
 export function mountTeach(root) {
-  const cards = new Map();
-  const named = new Set(); // classes made on this visit stay in view, however long the list
-  let most = PAGE;
-  const [tally, mixups, list, builtin, intro] = ["span.tally", "div", "div.stack", "div", "div"].map((tag) => h(tag));
-  const search = h("input", { type: "search", placeholder: "Find a class", "aria-label": "Find a class", oninput: draw });
+  const cards = new WeakMap();
+  const tally = h("span.tally");
+  const list = h("div.stack");
+  const intro = h("div");
+  const searching = { oninput: () => look({ search: tidy(search.value), count: PAGE, builtin_count: PAGE }) };
+  const search = h("input", { type: "search", placeholder: "Find a class", "aria-label": "Find a class", ...searching });
   const field = nameField("Name of a new class", { required: true });
-  const folders = state.kind === "text" ? ".txt files" : "folders of photos";
+  const folders = state.kind === "text" ? ".txt files here, one for each class, or a table with a text and a label column" : "folders of photos here. Each becomes a class, under its own name";
   const creator = h(
     "div.creator",
     { hidden: state.read_only },
     intro,
     h("form.inline", submitting(create), field, h("button.primary", {}, icon("plus"), "Add class")),
-    h("p.note.pointer", {}, `Or drop ${folders} here. Each becomes a class, under its own name.`),
+    h("p.note.pointer", {}, `Or drop ${folders}.`),
   );
-  const alarm = button("bare.small.alarm", "alert", "Mix-ups", () => mixups.firstChild.focus());
+  const alarm = button("bare.small.alarm", "alert", "Mix-ups", () => mixups.firstChild.focus(), { hidden: true });
+  const mixups = mixupList(alarm);
   const another = button("plain", "plus", "New class", () => field.focus());
-  const more = button("plain", null, "Show more classes", () => ((most += PAGE), draw()));
-  const opener = h("summary");
-  const rows = h("div.rows", { tabIndex: -1 });
-  const own = h("details.card.own", { ontoggle: draw }, opener, rows);
+  const more = showMore("Show more classes", "count");
 
-  function create() {
+  /** If a class has that name already, the draft turns into it. */
+  async function create() {
     const name = tidy(field.value);
     if (!name) return;
-    if (classNamed(name)?.examples === 0) return complain(`${name} is one of the model's own classes. Choose another name.`);
-    field.value = search.value = "";
-    named.add(name);
-    setDrafts([...state.drafts, name]);
-    cards.get(name).focus();
+    field.value = search.value = view.search = "";
+    await reveal(state.cards.find(({ handle }) => handle === name) ?? draft(name));
+  }
+
+  async function reveal(target) {
+    pin(target);
+    cards.get(target)?.focus();
+    await look();
+    cards.get(target)?.focus();
   }
 
   function draw() {
-    const matches = ({ name }) => name.toLowerCase().includes(tidy(search.value).toLowerCase());
-    const taught = [...state.classes.filter(isTaught), ...state.drafts.map((name) => ({ name }))];
-    const inherited = state.classes.filter((entry) => !isTaught(entry));
-    const found = taught.filter(matches);
-    const shown = found.filter(({ id, name }, at) => at < most || id === undefined || named.has(name));
-    const names = new Set(taught.map(({ name }) => name));
-    [...cards.keys()].filter((name) => !names.has(name)).forEach((name) => cards.delete(name));
-    for (const entry of shown) {
-      if (!cards.has(entry.name)) cards.set(entry.name, new Card(entry.name));
-      cards.get(entry.name).update(entry);
+    const shown = [...state.cards.filter((target) => target.matches || hasUnsaved(target)), ...state.drafts];
+    for (const target of shown) {
+      if (!cards.has(target)) cards.set(target, new Card(target));
+      cards.get(target).update();
     }
-    const nothing = search.value && !found.length && !inherited.some(matches) && h("p.note", {}, "No class has that name.");
-    fill(list, shown.map(({ name }) => cards.get(name).element), shown.length < found.length && more, nothing);
+    const { totals, found } = state;
+    const nothing = view.search && !found.taught && !found.builtin && h("p.note", {}, "No class has that name.");
+    const hasMore = state.cards.filter((target) => target.matches && target.examples).length < found.taught;
+    fill(list, shown.map((target) => cards.get(target).element), hasMore && more, nothing);
 
-    const examples = state.classes.reduce((sum, entry) => sum + entry.examples, 0);
-    tally.textContent = examples ? `${count(state.classes.length, "class", "classes")}, ${count(examples, noun())}` : "";
-    search.hidden = !search.value && taught.length + inherited.length < SEARCH_FROM;
+    const taught = totals.classes - totals.builtin + state.drafts.length;
+    tally.textContent = totals.examples ? `${count(totals.classes, "class", "classes")}, ${count(totals.examples, noun())}` : "";
+    search.hidden = !search.value && totals.classes + state.drafts.length < SEARCH_FROM;
     const example = state.kind === "text" ? "refund request" : "mug";
-    field.placeholder = taught.length ? "Name another class" : `Name a class, such as “${example}”`;
-    another.hidden = state.read_only || taught.length < 3;
-    alarm.hidden = !state.confusions.length;
-    creator.classList.toggle("first", !taught.length);
-    fill(intro, !taught.length && welcome());
-    fill(mixups, state.confusions.length > 0 && confusions());
-
-    opener.textContent = `${count(inherited.length, "class", "classes")} that the model came with`;
-    if (search.value) own.open = true;
-    const listed = own.open ? inherited.filter(matches) : [];
-    const row = (entry) => h("div.row", {}, dot(entry.id), h("span.grow", {}, entry.name), !state.read_only && tools(entry));
-    fill(rows, listed.slice(0, PAGE).map(row), listed.length > PAGE && h("p.note", {}, "Use “Find a class” to see the others."));
-    fill(builtin, inherited.length > 0 && own);
+    field.placeholder = taught ? "Name another class" : `Name a class, such as “${example}”`;
+    another.hidden = state.read_only || taught < 3;
+    const isFirst = !taught && !shown.length;
+    creator.classList.toggle("first", isFirst);
+    fill(intro, isFirst && welcome());
   }
 
   acceptDrops(creator, teachFolders);
   root.tabIndex = list.tabIndex = -1;
-  fill(root, h("div.heading", {}, h("h2", {}, "Classes"), tally, h("div.tools", {}, alarm, another)), search, list, creator, mixups, builtin);
+  const heading = h("div.heading", {}, h("h2", {}, "Classes"), tally, h("div.tools", {}, alarm, another));
+  fill(root, heading, search, list, creator, mixups, rejectedList(), builtinList(reveal));
   subscribe(draw);
   draw();
 }
+
+function builtinList(reveal) {
+  const opener = h("summary");
+  const rows = h("div.rows", { tabIndex: -1 });
+  const element = h("details.card.own", { ontoggle: draw }, opener, rows);
+  const more = showMore("Show more", "builtin_count");
+
+  function row(target) {
+    const add = iconButton("plus", `Add ${noun()}s of it`, () => reveal(target));
+    return h("div.row", {}, dot(target.id), h("span.grow", {}, target.name), !state.read_only && [add, tools(target)]);
+  }
+
+  function draw() {
+    element.hidden = !state.totals.builtin;
+    opener.textContent = `${count(state.totals.builtin, "built-in class", "built-in classes")}, which the model came with`;
+    if (view.search) element.open = true;
+    fill(rows, element.open && [state.builtin.map(row), state.builtin.length < state.found.builtin && more]);
+  }
+
+  subscribe(draw);
+  draw();
+  return element;
+}
+
+/** What the user has said no to, and the way to take that back. */
+function rejectedList() {
+  const opener = h("summary");
+  const rows = h("div.rows", { tabIndex: -1 });
+  const element = h("details.card.own.rejected", { ontoggle: draw }, opener, rows);
+  const more = showMore("Show more", "rejected_count");
+
+  function row(input) {
+    const takeBack = button("plain.small", null, "Take back", () => changes.forget([input.id], "Took back a no"));
+    const meaning = h("span.grow", {}, input.label === null ? "None of these" : `Not ${input.label}`);
+    return h("div.row", {}, samples([input]), meaning, !state.read_only && takeBack);
+  }
+
+  function draw() {
+    element.hidden = !state.totals.rejected;
+    opener.textContent = `${count(state.totals.rejected, noun())} that you said no to`;
+    fill(rows, element.open && [state.rejected.map(row), state.rejected.length < state.totals.rejected && more]);
+  }
+
+  subscribe(draw);
+  draw();
+  return element;
+}
+
+const samples = (examples) =>
+  h(state.kind === "text" ? "div.sentences" : "div.samples", {}, examples.map((one) => h("div.example", { title: one.source }, exampleContent(one))));
 
 function welcome() {
   const step = (symbol, title, text) => h("li", {}, h("i", {}, icon(symbol)), h("strong", {}, title), h("span", {}, text));
@@ -103,29 +152,42 @@ function welcome() {
   );
 }
 
-function confusions() {
-  const name = (label) => h("strong", {}, dot(classNamed(label)?.id), label);
-  const row = ({ label, taken_for, count: times, of }) => {
-    const canMerge = !state.read_only && classNamed(taken_for)?.examples > 0;
-    const merge = button("plain", "merge", "Merge", () => changes.merge(label, taken_for), { title: `Merge ${label} into ${taken_for}` });
-    const text = h("span.grow", {}, name(label), " is taken for ", name(taken_for));
-    return h("div.row", {}, text, h("span.tally", {}, `${times} of ${of}`), canMerge && merge);
-  };
+/** They take the server longer than the classes do, so they are fetched apart. */
+function mixupList(alarm) {
+  const element = h("div");
   const advice = `Each ${noun()} was tested as if it were new. Add ${noun()}s that show the difference, or merge classes that are the same.`;
-  return h("section.card.mixups", { "aria-label": "Mix-ups", tabIndex: -1 }, h("h3", {}, icon("alert"), "Mix-ups"), h("p.note", {}, advice), state.confusions.map(row));
+  let loaded = null;
+  let most = PAGE;
+
+  function row({ label, taken_for, count: times, of, examples }) {
+    const name = ({ id, name }) => h("strong", {}, dot(id), name);
+    const canMerge = !state.read_only && label.handle && taken_for.handle && !label.builtin;
+    const title = `Merge ${label.name} into ${taken_for.name}`;
+    const merge = button("plain", "merge", "Merge", () => changes.merge(classOf(label), classOf(taken_for)), { title });
+    const text = h("span.grow", {}, name(label), " is taken for ", name(taken_for));
+    return h("div.mixup", {}, h("div.row", {}, text, h("span.tally", {}, `${times} of ${of}`), canMerge && merge), samples(examples));
+  }
+
+  async function load() {
+    const wanted = (loaded = `${session()} ${most}`);
+    const reply = await get("page/mixups", { count: most }).catch(() => void (loaded = null)); // the banner reports a lost server
+    if (wanted !== loaded) return;
+    const more = reply.shown.length < reply.count && button("plain", null, "Show more mix-ups", () => ((most += PAGE), load()));
+    const content = [h("h3", {}, icon("alert"), "Mix-ups"), h("p.note", {}, advice), reply.shown.map(row), more];
+    alarm.hidden = !reply.count;
+    fill(element, reply.count > 0 && h("section.card.mixups", { "aria-label": "Mix-ups", tabIndex: -1 }, content));
+  }
+
+  subscribe(() => loaded === `${session()} ${most}` || load());
+  load();
+  return element;
 }
 
-/** Each folder, or each text file, is a class. One folder that only holds folders stands for those. */
-async function teachFolders(found) {
-  const isWrapped = found.every(({ folders }) => folders.length > 1 && folders[0] === found[0].folders[0]);
-  const groups = new Map();
-  for (const { folders, file } of found) {
-    const name = state.kind === "text" ? file.name.replace(/\.[^.]*$/, "") : folders[Number(isWrapped)];
-    if (name === undefined) return complain("Drop photos on their class, or drop folders here to make a class of each.");
-    groups.set(tidy(name), [...(groups.get(tidy(name)) ?? []), file]);
+async function teachFolders(files) {
+  clearErrors();
+  if (state.kind === "image" && files.every((file) => file.type && mayBePhoto(file) && !file.name.includes("/"))) {
+    return complain("Drop photos on their class, or drop folders here to make a class of each.");
   }
-  for (const name of [...groups.keys()].sort()) {
-    const inputs = await inputsOf(groups.get(name));
-    if (inputs.length) changes.teach(name, inputs);
-  }
+  const { labelled, notes } = await whileBusy(() => classesOf(files));
+  changes.teachMany(labelled, notes);
 }

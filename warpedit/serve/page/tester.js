@@ -1,11 +1,11 @@
 // The input that is being tried: a photo, the camera's frames, or a sentence as it is typed.
 
 import { Answer } from "./answer.js";
-import { bodyOf, post } from "./api.js";
+import { post } from "./api.js";
 import { Camera } from "./camera.js";
 import { problem } from "./dialogs.js";
 import { button, fill, h, iconButton } from "./dom.js";
-import { acceptDrops, chooseFiles, inputsOf } from "./files.js";
+import { acceptDrops, chooseFiles, isText, mayBePhoto } from "./files.js";
 import { icon } from "./icons.js";
 import { session, state, subscribe } from "./state.js";
 import { unknownControl } from "./unknown.js";
@@ -15,23 +15,28 @@ const TYPING_MS = 200;
 
 export function mountTester(root) {
   const answer = new Answer();
-  let [latest, asked, answered] = [[null], 0, session()];
+  let latest = [null];
+  let asked = 0;
+  let answered = session();
 
   async function ask(given, isLive = false) {
     const ticket = ++asked;
     latest = [given, isLive];
-    if (!given || !state.classes.length) return answer.clear();
+    if (!given || !state.totals.classes) return answer.clear();
     try {
-      const [result] = await post("predict?top=5&explain=3", bodyOf([given]));
+      const [result] = await post("predict?top=5&explain=3", bodyOf(given));
       if (ticket === asked) answer.show(result, given, isLive);
     } catch (error) {
-      if (ticket === asked) answer.fail(error.message);
+      if (ticket !== asked) return;
+      answer.fail(error.message);
+      answered = null; // ask again once the server has something new to say
     }
   }
 
   subscribe(() => {
-    if (session() !== answered) ask(...latest);
+    if (session() === answered) return;
     answered = session();
+    ask(...latest);
   });
   const actions = h("div.tools");
   const panel = h("div.card.tester");
@@ -39,6 +44,14 @@ export function mountTester(root) {
   fill(panel, h("div.scroller", {}, source, answer.element), unknownControl());
   fill(root, h("div.heading", {}, h("h2", {}, "Try it"), actions), panel);
   answer.clear();
+}
+
+/** A sentence goes as JSON, because a form would rewrite its line ends. */
+function bodyOf(input) {
+  if (isText(input)) return { inputs: [input] };
+  const form = new FormData();
+  form.append("files", input);
+  return form;
 }
 
 function typing(ask) {
@@ -58,7 +71,8 @@ function typing(ask) {
 function looking(ask, panel, actions) {
   const stage = h("div.stage");
   const camera = new Camera((reason) => (rest(), fill(stage, problem(reason))));
-  let [turn, address] = [0, null];
+  let turn = 0;
+  let address = null;
 
   const choose = async () => show(await chooseFiles(false));
 
@@ -80,8 +94,8 @@ function looking(ask, panel, actions) {
     );
   }
 
-  async function show(files) {
-    const [file] = await inputsOf(files);
+  function show(files) {
+    const file = files.find(mayBePhoto) ?? files[0];
     if (!file) return;
     rest();
     address = URL.createObjectURL(file);
@@ -99,17 +113,18 @@ function looking(ask, panel, actions) {
     if (!(await camera.start())) return;
     drawActions(true);
     while (mine === turn) {
-      const isSeen = !document.hidden && stage.offsetParent && !document.querySelector("dialog");
-      const frame = isSeen && (await camera.photo());
+      if (document.hidden || !stage.offsetParent) return rest(); // the user has left it
+      const frame = !document.querySelector("dialog") && (await camera.photo());
       if (frame && mine === turn) await ask(frame, true);
       await new Promise((resolve) => setTimeout(resolve, FRAME_MS));
     }
   }
 
-  acceptDrops(panel, (found) => show(found.map(({ file }) => file)));
+  acceptDrops(panel, show);
   addEventListener("paste", ({ clipboardData: { files } }) => {
     if (files.length && (state.read_only || !document.activeElement.closest(".class"))) show([...files]);
   });
+  document.addEventListener("visibilitychange", () => document.hidden && stage.contains(camera.video) && rest());
   rest();
   return stage;
 }

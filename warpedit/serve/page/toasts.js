@@ -3,6 +3,7 @@ import { icon } from "./icons.js";
 
 const SHOWN_MS = 7000;
 const MOST_ERRORS = 3;
+const MOST_LISTED = 200;
 
 /** News replaces the news before it, and leaves by itself. `action` is [text, function]. */
 export function tell(text, action) {
@@ -12,7 +13,17 @@ export function tell(text, action) {
   setTimeout(leave, SHOWN_MS);
 }
 
-/** An error stays until it is dismissed. */
+export function listing(title, lines) {
+  const more = lines.length > MOST_LISTED ? [`… and ${lines.length - MOST_LISTED} more`] : [];
+  return [title, ...lines.slice(0, MOST_LISTED), ...more].join("\n");
+}
+
+/** All of them, or those with this text. */
+export function clearErrors(text) {
+  for (const error of byId("toasts").querySelectorAll(".error")) if (!text || error.textContent === text) error.remove();
+}
+
+/** An error stays until it is dismissed, or until the user goes on to another change. */
 export function complain(text) {
   const errors = [...byId("toasts").querySelectorAll(".error")];
   errors.filter((old, at) => old.textContent === text || at <= errors.length - MOST_ERRORS).forEach((old) => old.remove());
