@@ -7,7 +7,7 @@ import pytest
 
 from tests.data.trees import labels_of, pack, png, write
 from warpedit import WarpeditError
-from warpedit.data import archives
+from warpedit.data import files
 from warpedit.data.images import open_image
 from warpedit.data.sources import Columns, read_items, stream_items
 
@@ -52,7 +52,7 @@ def test_threads_each_get_their_own_member(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.zip", "a.tgz"])
 @pytest.mark.parametrize("limit", ["MAX_ARCHIVE_FILES", "MAX_ARCHIVE_BYTES", "MAX_FILE_BYTES"])
 def test_an_archive_past_a_limit_is_refused(tmp_path, monkeypatch, name, limit):
-    monkeypatch.setattr(archives, limit, 2)
+    monkeypatch.setattr(files, limit, 2)
     with pytest.raises(WarpeditError, match="past the limit of"):
         read_items(pack(tmp_path / name, "mug/a.png mug/b.png mug/c.png"))
 

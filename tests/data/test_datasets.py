@@ -22,7 +22,7 @@ def table(labels, names=None, image="image", label="label"):
 def test_tables_by_column_and_split(tmp_path):
     assert counts(table([1, 1, 0], ["007", "NA", "unused"], "picture", "kind")) == {"NA": 2, "007": 1}
     assert read_items(table([10, 2, 1]).with_format("torch")).names == ["1", "2", "10"]
-    with pytest.raises(WarpeditError, match="--label-column with one of: image, product"):
+    with pytest.raises(WarpeditError, match="`label_column` with one of: image, product"):
         counts(table(["b", "a"], label="product"))
     assert counts(table(["b", "a"], label="product"), Columns(label="product")) == {"a": 1, "b": 1}
 
@@ -57,12 +57,13 @@ def parquet(tmp_path, labels):
     return (tmp_path / "rows.parquet").read_bytes()
 
 
-@pytest.mark.parametrize("names", [["mug", "nut"], None])
-def test_a_label_of_minus_one_is_unlabelled(names):
+def test_a_label_of_minus_one_is_unlabelled_only_under_a_class_label():
+    assert read_items(table([1, -1, 0])).names == ["-1", "0", "1"]
+    names = ["mug", "nut"]
     found = read_items(table([1, -1, 1], names))
-    assert (len(found), found.names) == (2, ["nut" if names else "1"])
+    assert (len(found), found.names) == (2, ["nut"])
     assert found.skipped[0].startswith("the data row 1: unlabelled")
-    with pytest.raises(WarpeditError, match="-1 means unlabelled"):
+    with pytest.raises(WarpeditError, match=r"Every row .* is unlabelled"):
         read_items(table([-1, -1], names))
     assert len(read_items(table([-1, -1], names), labelled=False)) == 2
 
@@ -125,7 +126,7 @@ def test_parquet_shards_are_one_split(tmp_path, shards):
 def test_a_config_is_chosen_through_the_split(tmp_path):
     files = {"en/train.parquet": [0], "fr/train.parquet": [1], "fr/test.parquet": [1, 1]}
     root = write(tmp_path / "set", "", {name: parquet(tmp_path, labels) for name, labels in files.items()})
-    with pytest.raises(WarpeditError, match=r"several configs\. Pass --split with one of: en/train, fr/test, fr/train"):
+    with pytest.raises(WarpeditError, match=r"several configs\. Pass `split` with one of: en/train, fr/test, fr/train"):
         read_items(root)
     assert (counts(root, Columns("en")), counts(root, Columns("fr/test"))) == ({"mug": 1}, {"nut": 2})
 
@@ -183,7 +184,7 @@ def test_a_hub_dataset_with_several_configs(hub, downloads, tmp_path):
     files = {"en.parquet": parquet(tmp_path, [0]), "fr.parquet": parquet(tmp_path, [1])}
     files["README.md"] = f"---\nconfigs:\n{configs}---\n".encode()
     hub.repos["me/both"] = Repo(private=False, commits={"2" * 40: files})
-    with pytest.raises(WarpeditError, match="--split CONFIG/SPLIT, such as en/train, with one of: en, fr"):
+    with pytest.raises(WarpeditError, match=r"several configs: en, fr\. Pass `split` as in en/train"):
         counts("me/both")
     assert counts("me/both", Columns("fr/train")) == counts("me/both", Columns("fr")) == {"nut": 1}
     assert downloads == {"fr.parquet"}

@@ -13,7 +13,7 @@ from tests.builders import photo
 from warpedit import WarpeditError
 from warpedit.data.images import content_hash, open_image
 from warpedit.data.items import checked
-from warpedit.data.sources import read_items
+from warpedit.data.sources import read_items, stream_items
 
 COLOUR = photo("mug", size=(96, 64))
 GREY = COLOUR.convert("L")
@@ -164,3 +164,25 @@ def test_threads_may_share_an_image_that_is_not_loaded_yet():
             pictures = threads.map(open_image, [Image.open(io.BytesIO(data)), data] * 4)
             assert len(set(map(content_hash, pictures))) == 1
     assert warnings.filters == filters
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+def test_a_dark_frame_among_brighter_ones_stays_dark(tmp_path, white):
+    ramp = np.linspace(0, 1, 64 * 64).reshape(64, 64)
+    frames = {"dark": ramp * 200, "lit": ramp * white, "off": ramp * 0}
+    frames = {name: frame.astype(np.uint16) for name, frame in frames.items()}
+    for name, frame in frames.items():
+        for folder in (tmp_path / "classes" / name, tmp_path / "loose"):
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(frame).save(folder / f"{name}.png")
+    readings = [
+        read_items(tmp_path / "classes").items,
+        read_items({name: [frame] for name, frame in frames.items()}).items,
+        stream_items(tmp_path / "classes"),
+        stream_items(list(frames.values())),
+        [next(stream_items(tmp_path / "loose" / f"{name}.png")) for name in frames],
+    ]
+    for items in readings:
+        pictures = [one.open() for one in items]
+        assert [np.max(picture) for picture in pictures] == [round(200 * 255 / white), 255, 0]
+        assert content_hash(pictures[0]) == content_hash(open_image(frames["dark"]))

@@ -73,7 +73,6 @@ LAYOUTS = {
         },
     ),
     "one-hot with blanks for zeros": (IMAGES, {"labels.csv": "file;cup;mug;y\na.png;1;;\nb.png;;1.0;\n"}),
-    "one-hot with remarks": (IMAGES, {"_classes.csv": "filename,cup,mug,notes\na.png,1E+00,0,ok\nb.png,0,TRUE,"}),
     "split folders": ("train/cup/a.png train/mug/b.png valid/cup/c.png test/cup/d.png", {}),
     "splits in other words": ("Training/cup/a.png Training/mug/b.png test_set/cup/c.png", {}),
     "beside a flat test folder": ("train/cup/a.png train/mug/b.png test/c.png", {}),
@@ -153,7 +152,7 @@ REFUSED = {
         "part1/a.png or .*part2/a.png",
     ),
     "a blank label": (IMAGES, {"labels.csv": TABLE.replace("mug", "")}, r"(?s)no single class.*line 3"),
-    "captions": (IMAGES, {"metadata.csv": "file_name,text\na.png,A cup\n"}, "--label-column with one of"),
+    "captions": (IMAGES, {"metadata.csv": "file_name,text\na.png,A cup\n"}, "`label_column` with one of"),
     "two label columns": (IMAGES, {"labels.csv": "file,class,category\na.png,x,y"}, "one of: file, class, category"),
     "two tables": (IMAGES, {"ann.csv": TABLE, "bo.csv": TABLE}, r"(?s)Give the path of one.*ann.csv.*bo.csv"),
     "a workbook": (IMAGES, {"Book1.xlsx": b"PK"}, "CSV UTF-8"),
@@ -161,6 +160,8 @@ REFUSED = {
     "a header alone": (IMAGES, {"labels.csv": "file_name,label\n"}, "has no rows"),
     "an empty table": (IMAGES, {"labels.csv": ""}, "is empty"),
     "a stray in a split": ("train/cup/a.png train/mug/b.png train/c.png val/cup/d.png", {}, r"(?s)outside.*c\.png"),
+    "splits without classes": ("train/a.png valid/b.png", {}, "'train', 'valid', are not named as classes"),
+    "a table against the folders": ("x/a.png x/b.png y/c.png", {"labels.csv": TABLE}, "other labels.*move the table"),
     "archives inside": ("", {"train.zip": b"PK"}, r"(?s)give it directly.*train\.zip"),
 }
 
@@ -176,16 +177,23 @@ def test_what_cannot_be_learnt_is_refused_by_cause(tmp_path, name):
 @pytest.mark.parametrize(
     ("layout", "labels", "warning"),
     [
-        (("photos/cup/a.png photos/mug/b.png",), {"a": "photos", "b": "photos"}, "'cup', 'mug', give ./photos"),
+        ((IMAGES, {"_classes.csv": "filename,cup,mug,notes\na.png,1E+00,0,ok\nb.png,0,TRUE,"}), RIGHT, "read: 'notes'"),
         (("x/a.png y/b.png", {"labels.csv": TABLE}), {"a": "x", "b": "y"}, "labels.csv gives the same photos other"),
         (("train/x/a.png train/y/b.png", {"train.csv": TABLE}), {"a": "x", "b": "y"}, "train.csv gives the same"),
-        (("train/a.png valid/b.png",), {"a": "train", "b": "valid"}, "If they are not classes"),
+        (("train/a.png test/b.png",), {"a": "train", "b": "test"}, "If they are not classes"),
         (("train/cup/a.png train/mug/b.png test/c.png bus/d.png",), RIGHT, "without 'bus'"),
     ],
 )
 def test_of_two_readings_the_other_is_named(tmp_path, caplog, layout, labels, warning):
     assert labels_of(write(tmp_path, *layout)) == labels
     assert warning in caplog.text.replace(str(tmp_path), ".")
+
+
+def test_a_folder_around_class_folders_is_refused_with_both_readings(tmp_path):
+    write(tmp_path, "kitchen/cup/a.png kitchen/mug/b.png")
+    with pytest.raises(WarpeditError, match=r"one class, 'kitchen', or hold the classes 'cup', 'mug'"):
+        read_items(tmp_path)
+    assert labels_of({"kitchen": tmp_path}) == {"a": "kitchen", "b": "kitchen"}
 
 
 def test_the_other_reading_can_be_chosen(tmp_path):
@@ -236,7 +244,8 @@ def test_one_line_says_how_it_was_read(tmp_path, caplog, monkeypatch):
 
 
 def test_unlabelled_rows_and_unlisted_photos_are_listed(tmp_path):
-    found = read_items(write(tmp_path, "a.png b.png c.png d.png", {"labels.csv": TABLE + "c.png,-1\n"}))
+    table = "file,cup,mug\na.png,1,0\nb.png,0,1\nc.png,0,0\n"
+    found = read_items(write(tmp_path, "a.png b.png c.png d.png", {"labels.csv": table}))
     assert found.names == ["cup", "mug"]
     unlabelled, unlisted = (line.replace(f"{tmp_path}/", "") for line in found.skipped)
     assert unlabelled.startswith("labels.csv line 4: unlabelled")
@@ -253,7 +262,7 @@ def test_a_row_finds_its_own_file(tmp_path):
 
 def test_an_option_that_cannot_apply_is_refused(tmp_path):
     table = write(tmp_path, "a.png b.png", {"labels.csv": TABLE}) / "labels.csv"
-    for columns, message in {Columns("test"): "no split 'test'", Columns(text="x"): "not --text-column"}.items():
+    for columns, message in {Columns("test"): "no split 'test'", Columns(text="x"): "not `text_column`"}.items():
         with pytest.raises(WarpeditError, match=message):
             read_items(table, columns)
 

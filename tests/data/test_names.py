@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.data.trees import write
+from tests.data.trees import workbook, write
 from warpedit import WarpeditError
 from warpedit.data.names import read_names
 
@@ -25,6 +25,7 @@ FILES = {
     "keras.json": {index: ["n0", name] for index, name in BY_INDEX.items()},
     "column.csv": "\r\n".join(QUOTED),
     "headed.csv": "\n".join(["Class name", *NAMES]),
+    "book.xlsx": workbook(Sheet1=[["index", "name"], *enumerate(NAMES)]),
     "row.csv": ",".join(QUOTED),
     "indexed.csv": "ClassId;SignName;\n" + "".join(f"{index};{name};\n" for index, name in BY_INDEX.items()),
     "titled.csv": "# Exported today\nid,name,count\n" + "".join(f"{at},{name},5\n" for at, name in enumerate(QUOTED)),

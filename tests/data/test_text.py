@@ -70,7 +70,7 @@ def test_splits_and_columns(tmp_path):
     for data in (write(tmp_path / "set", "", files), pack(tmp_path / "set.zip", "", files)):
         assert sentences_of(data, Columns(label="team", text="Body text")) == [("hello", "x")]
         assert sentences_of(data, Columns(label="team"), usual=HELD_OUT_SPLITS) == [("bye", "y")]
-    with pytest.raises(WarpeditError, match="--text-column with one of: Subject, Body text, Team"):
+    with pytest.raises(WarpeditError, match="`text_column` with one of: Subject, Body text, Team"):
         sentences_of(tmp_path / "set" / "cups" / "train.tsv")
 
 
@@ -82,7 +82,7 @@ def test_splits_and_columns(tmp_path):
         ("a.csv", 'text,label\n"one,x\n"two",y\n', "line 2 has a quote that is not closed"),
         ("a.csv", "text,label\none, two,x\n", "line 2 has 3 cells"),
         ("a.csv", "text,label,label\none,x,y", "two columns called 'label'"),
-        ("a.csv", "one,x\ntwo,y", "first line must name the columns"),
+        ("a.csv", "one,x\ntwo,y", "no single text column"),
         ("a.csv", "text,label\none,x".encode("utf-16"), "not UTF-8"),
         ("a.csv", "text,label\none,x\ntwo,x\none,y", "same sentence.*\n.*line 2 in 'x' and .*line 4 in 'y': 'one'"),
         ("a.jsonl", '{"text": "one", "label": "x"}\n\n{"text": two}', "line 3 is not valid JSON"),

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections import Counter
 
+import openpyxl
 from PIL import Image
 
 from warpedit.data.items import checked
@@ -49,6 +50,21 @@ def pack(path, photos="", others=None):
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     return path
+
+
+def workbook(merged=(), **sheets):
+    """The bytes of an .xlsx file with these rows on each sheet."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for cells in merged:
+            sheet.merge_cells(cells)
+    buffer = io.BytesIO()
+    book.save(buffer)
+    return buffer.getvalue()
 
 
 def lines(*records):

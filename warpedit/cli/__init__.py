@@ -61,6 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
     running = next(iter(sys.argv[1:] if arguments is None else arguments), None)
 
     def reword(message: str) -> str:
+        message = message.replace("as one named class", "to add with --class NAME")
         if "`" not in message:
             return message
         group: Any = typer.main.get_command(app)

@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warpedit.data.places import File, Folder, search
-from warpedit.data.request import Request
-from warpedit.data.splits import choose_split, held_out, split_of
-from warpedit.data.table import Table, numbered
+from warpedit.data.columns import Table, image_in, numbered
+from warpedit.data.files import File, Folder, search
+from warpedit.data.request import Request, split_of
 from warpedit.errors import WarpeditError
 
 # What marks a file as one of several: -00000-of-00002, -0003, part-0.snappy, 7.
@@ -25,8 +24,8 @@ def parquet_splits(folder: Folder, depth: int) -> dict[str, list[File]]:
     splits = defaultdict(list)
     for trail, file in search(folder, depth):
         if file.suffix == ".parquet":
-            parts, stem = [name for name in trail if name != "data"], _SHARD.sub("", file.stem)
-            stem = _NUMBERED_SPLIT.sub(r"\1", stem)
+            parts = [name for name in trail if name != "data"]
+            stem = _NUMBERED_SPLIT.sub(r"\1", _SHARD.sub("", file.stem))
             in_split_folder = parts and split_of(parts[-1]) and split_of(stem) in (None, split_of(parts[-1]))
             parts += [stem] if stem and not in_split_folder else []
             splits["/".join(parts) or "train"].append(file)
@@ -69,7 +68,7 @@ def is_dataset(data: Any) -> bool:
 
 
 def is_saved_dataset(folder: Folder) -> bool:
-    files = folder.names[0]
+    files = {file.name for file in folder.files}
     return "dataset_dict.json" in files or ("state.json" in files and "dataset_info.json" in files)
 
 
@@ -85,10 +84,14 @@ def saved_dataset(folder: Folder) -> Any:
         raise WarpeditError(f"{folder} cannot be read as a saved dataset: {error}") from error
 
 
-def dataset_table(dataset: Any, origin: str) -> Table:
-    """One split, in memory, on disk or streamed. Its images are left for our own reader to decode."""
+def dataset_table(dataset: Any, origin: str, request: Request) -> Table:
+    """The split in use, in memory, on disk or streamed. Its images are left for our own reader to decode."""
     import datasets
 
+    if isinstance(dataset, Mapping):
+        names = [str(name) for name in dataset]
+        split = request.choose_split(names, origin)
+        return dataset_table(dataset[split], origin, request).as_split(split, names)
     dataset = dataset.with_format(None)
     features = dataset.features.to_dict() if dataset.features else {}
     if isinstance(dataset, datasets.IterableDataset):
@@ -106,8 +109,8 @@ def dataset_table(dataset: Any, origin: str) -> Table:
     return _described(origin, rows(), list(features), features)
 
 
-def hub_dataset(repo: str, request: Request) -> tuple[Any, str, list[str]]:
-    """The split in use, its name, and the names of those held out. No other split is downloaded."""
+def hub_table(repo: str, request: Request) -> Table:
+    """The split in use. No other is downloaded."""
     import datasets
 
     # Apart from the ordinary cache, where `load_dataset` would take one split for the whole data set.
@@ -118,26 +121,17 @@ def hub_dataset(repo: str, request: Request) -> tuple[Any, str, list[str]]:
         builder = datasets.load_dataset_builder(repo, config, cache_dir=cache)
         files = builder.config.data_files  # None offline, where the cache holds just what was read before
         names = [str(name) for name in files or builder.info.splits]
-        split = choose_split(names, request, repo)
+        split = request.choose_split(names, repo)
         if files:
             builder.config.data_files = type(files)({split: files[split]})
         builder.download_and_prepare(verification_mode="no_checks")
-        return builder.as_dataset(split=split), split, held_out(names, split)
+        return dataset_table(builder.as_dataset(split=split), repo, request).as_split(split, names)
     except WarpeditError:
         raise
     except Exception as error:  # the client, the network and the builders each raise their own
         raise WarpeditError(
-            f"No such folder or file: {repo}. It could not be loaded as a Hub dataset either: {error}"
+            f"There is no folder or file {repo} here, and it could not be loaded as a Hub dataset: {error}"
         ) from error
-
-
-def image_in(cell: Any) -> Any:
-    """The bytes or the path in a `{"bytes", "path"}` cell. Any other cell is the image already."""
-    if not isinstance(cell, Mapping) or not (cell.get("bytes") or cell.get("path")):
-        return cell
-    if not cell.get("bytes") and "://" in cell["path"]:  # a Hub dataset's photo, perhaps inside an archive
-        return partial(_remote, cell["path"])
-    return cell.get("bytes") or cell["path"]
 
 
 def _config(repo: str, request: Request, cache: str) -> tuple[str | None, Request]:
@@ -153,10 +147,8 @@ def _config(repo: str, request: Request, cache: str) -> tuple[str | None, Reques
     if len(configs) > 1 and asked in configs:
         return asked, request.with_split(None)
     if len(configs) > 1 and not module.default_config_name:
-        raise WarpeditError(
-            f"{repo} has several configs. Pass --split CONFIG/SPLIT, such as {configs[0]}/{asked or request.usual[0]}, "
-            f"with one of: {', '.join(configs)}."
-        )
+        example = f"{configs[0]}/{asked or request.usual[0]}"
+        raise WarpeditError(f"{repo} has several configs: {', '.join(configs)}. Pass `split` as in {example}.")
     return None, request
 
 
@@ -168,7 +160,8 @@ def _described(origin: str, rows: Iterator[Any], columns: list[str], features: M
         if isinstance(one, dict) and one.get("_type") == "ClassLabel":
             class_names[name] = one["names"]
     images = [name for name, one in features.items() if isinstance(one, dict) and one.get("_type") == "Image"]
-    return Table(origin, numbered(origin, rows), columns, True, images, class_names)
+    rows = (row | {name: _image(row[name]) for name in images} for row in rows)
+    return Table(origin, numbered(origin, rows), columns, typed=True, image_columns=images, class_names=class_names)
 
 
 def _holds_images(feature: Any) -> bool:
@@ -178,8 +171,14 @@ def _holds_images(feature: Any) -> bool:
 
 
 def _cell(column: Any, row: int) -> Any:
-    image = image_in(column[row].column(0)[0].as_py())
+    image = _image(column[row].column(0)[0].as_py())
     return image() if callable(image) else image
+
+
+def _image(cell: Any) -> Any:
+    """A Hub dataset's photo may be at an address, perhaps inside an archive."""
+    image = image_in(cell)
+    return partial(_remote, image) if isinstance(image, str) and "://" in image else image
 
 
 def _remote(path: str) -> Any:

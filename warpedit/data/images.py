@@ -12,8 +12,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from warpedit.data.arrays import array_image, is_array, white_level
-from warpedit.data.places import File, suffix_of
+from warpedit.data.files import File, suffix_of
 from warpedit.data.uploads import contents_of, is_open_file
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_ASPECT_RATIO, MAX_PIXELS
@@ -43,6 +42,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+FULL_WHITE = 65535
+_UNDIMMED = "warpedit.undimmed"
+_CHANNELS = (1, 3, 4)
+_ROUNDING = 1e-3
 _EMPTY_EXIF_BYTES = 20
 _CALLERS_IMAGE = threading.Lock()  # a PIL image loads itself on first use, and threads may share one
 _TOO_LARGE = f"past the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -55,7 +58,8 @@ class UnreadableImage(WarpeditError):
 def open_image(source: Any, origin: str = "An image", *, quiet: bool = False) -> Image.Image:
     """A path, bytes, open file, array, PIL image or dataset cell as an upright 8-bit RGB image on white.
 
-    Metadata that has to be ignored is logged under `origin`, unless `quiet`.
+    Metadata that has to be ignored is logged under `origin`, unless `quiet`. If the samples had 16 bits,
+    `info["white"]` is the value that was taken for white.
     """
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path")
@@ -63,7 +67,7 @@ def open_image(source: Any, origin: str = "An image", *, quiet: bool = False) ->
     if suffix_of(os.fspath(source) if is_path else origin) in RAW_SUFFIXES and not isinstance(source, Image.Image):
         raise UnreadableImage("camera RAW files are not supported; export it as JPEG")
     if is_array(source):
-        source = array_image(source)
+        source = _array_image(source)
     elif is_open_file(source):
         source = contents_of(source)
     if not (is_path or isinstance(source, (*BYTES, Image.Image))):
@@ -106,10 +110,28 @@ def looks_like_image(file: File) -> bool:
 
 
 def content_hash(image: Image.Image) -> str:
-    """Identifies the picture, whatever its file name, container or metadata."""
+    """Identifies the picture, whatever its file name, container or metadata, and whatever it was read with."""
+    image = image.info.get(_UNDIMMED, image)
     digest = hashlib.sha256(repr(image.size).encode())
     digest.update(image.tobytes())
     return digest.hexdigest()[:24]
+
+
+def dimmed(image: Image.Image, white: int) -> Image.Image:
+    """A picture from 16-bit samples, on the scale of a set whose white is higher than its own."""
+    darker = image.point([round(level * image.info["white"] / white) for level in range(256)] * 3)
+    darker.info = {_UNDIMMED: image}
+    return darker
+
+
+def is_array(value: Any) -> bool:
+    """Tensors are known by their methods, so torch is never imported."""
+    return hasattr(value, "shape") and hasattr(value, "__array__") and not isinstance(value, (str, bytes))
+
+
+def holds_many(array: Any) -> bool:
+    """Whether it is a batch of images, or a column of paths or other objects."""
+    return len(array.shape) == 4 or (len(array.shape) == 1 and getattr(array.dtype, "kind", "") in ("O", "U", "T"))
 
 
 def _upright(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
@@ -127,17 +149,18 @@ def _upright(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
         turn = _TURNS.get(tags.get(ExifTags.Base.Orientation, 1))
         garbled = not tags and len(image.info.get("exif") or b"") > _EMPTY_EXIF_BYTES
     except Exception:  # the parser has no exception of its own
-        turn, garbled = None, True
+        turn = None
+        garbled = True
     if garbled:
         warn("its EXIF data is garbled, so it is read as it is stored; check that it is upright")
     upright = image.copy() if turn is None else image.transpose(turn)
-    upright.info = {key: image.info[key] for key in ("transparency", "icc_profile") if key in image.info}
+    upright.info = {key: image.info[key] for key in ("transparency", "icc_profile", "white") if key in image.info}
     return upright
 
 
 def _rgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+        image = _deep_grey(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         try:
             srgb = ImageCms.createProfile("sRGB")
@@ -149,15 +172,60 @@ def _rgb(image: Image.Image, warn: Callable[[str], None]) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale a deep grey image; `convert` would clip it to white."""
+def _deep_grey(image: Image.Image) -> Image.Image:
+    """Scale it to 8 bits; `convert` would clip it to white."""
     values = np.asarray(image, dtype=np.float32)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise UnreadableImage(f"its values lie outside 0 to {white}; save it with 8 or 16 bits a channel")
-    if image.mode != "F":
-        white = white_level(values)
-    grey = (values * (255 / white)).round().astype(np.uint8)
+    most = 1 if image.mode == "F" else FULL_WHITE
+    if not (values.min() >= 0 and values.max() <= most):
+        raise UnreadableImage(f"its values lie outside 0 to {most}; save it with 8 or 16 bits a channel")
+    grey = _scaled(values, 1) if image.mode == "F" else _from_16_bits(values)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+        grey.paste(255, mask=Image.fromarray(values == image.info["transparency"]))
+    return grey
+
+
+def _array_image(array: Any) -> Image.Image:
+    """From (height, width), (height, width, channels) or (channels, height, width), in RGB order."""
+    is_tensor = hasattr(array, "detach")
+    if is_tensor:
+        array = array.detach().cpu()
+        array = (array.float() if array.is_floating_point() else array).numpy()
+    values = np.asarray(array)
+    if values.ndim == 3 and values.shape[0] in _CHANNELS and (is_tensor or values.shape[2] not in _CHANNELS):
+        values = values.transpose(1, 2, 0)
+    if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in _CHANNELS)):
+        raise WarpeditError(
+            f"an array of shape {values.shape} is not an image; give (height, width), or put 1, 3 or 4 channels "
+            "first or last, after the batch's axis if there is one"
+        )
+    if values.ndim == 3 and values.shape[2] == 1:
+        values = values[:, :, 0]
+    if values.dtype == np.uint8:
+        return Image.fromarray(np.ascontiguousarray(values))
+    if values.dtype == np.uint16:
+        return _from_16_bits(values)
+    if values.dtype.kind not in "biuf":
+        raise WarpeditError(f"an array of {values.dtype} is not an image; give uint8")
+    low = float(values.min())
+    high = float(values.max())
+    if values.dtype.kind in "bf" and low >= -_ROUNDING and high <= 1 + _ROUNDING:
+        return _scaled(values, 1)
+    if low >= 0 and high <= 255 and not (values % 1).any():
+        return _scaled(values, 255)
+    raise WarpeditError(
+        f"its values run from {low:g} to {high:g}; give uint8 pixels or floats from 0 to 1, not normalised ones"
+    )
+
+
+def _from_16_bits(values: np.ndarray) -> Image.Image:
+    """Cameras and scanners store 8, 10 or 12 bits in 16, unscaled. Multiples of 257 are 8 bits that were scaled up."""
+    brightest = values.max()
+    is_scaled_up = brightest and not (values % 257).any()
+    white = FULL_WHITE if is_scaled_up else next(one for one in (255, 1023, 4095, FULL_WHITE) if brightest <= one)
+    image = _scaled(values, white)
+    image.info["white"] = white
+    return image
+
+
+def _scaled(values: np.ndarray, white: int) -> Image.Image:
+    return Image.fromarray((values.astype(np.float32) * (255 / white)).round().astype(np.uint8, order="C"))

@@ -9,15 +9,14 @@ from typing import Any
 
 from PIL import Image
 
-from warpedit.data.archives import is_archive, open_archive
-from warpedit.data.arrays import holds_many, is_array
-from warpedit.data.images import BYTES
+from warpedit.data.files import File, Folder, file_at, is_archive, open_archive, suffix_of, text_lines
+from warpedit.data.folders import sentences_in
+from warpedit.data.formats import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, text_table, workbook_table
+from warpedit.data.images import BYTES, holds_many, is_array
 from warpedit.data.items import Item, failing, holding
-from warpedit.data.layout import read_folder
-from warpedit.data.places import File, Folder, file_at, suffix_of
+from warpedit.data.layouts import read_folder
 from warpedit.data.request import Found, Reading, Request
-from warpedit.data.sheets import decoded_lines, lines_of, without_trailing_blanks
-from warpedit.data.tables import TABLE_SUFFIXES, open_table, parsed_table, read_table
+from warpedit.data.tables import open_table, read_table
 from warpedit.data.uploads import contents_of, is_open_file, name_of, stream_of
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_SENTENCE_LENGTH
@@ -44,25 +43,19 @@ def read_path(source: Any, request: Request) -> Reading:
     """A folder, an archive, a table, a file of sentences or one photo."""
     if not exists(source):
         raise WarpeditError(f"No such folder or file: {os.fspath(source)[:1000]}")
-    path, origin = Path(source).expanduser(), os.fspath(source)
+    path = Path(source).expanduser()
+    origin = os.fspath(source)
     if path.is_dir():
         return read_folder(Folder(str(path)), request)
     if is_archive(path.name):
         return read_folder(open_archive(path, origin), request)
     file = file_at(path)
-    is_stray = file.suffix == ".json" and not (
-        request.labelled or request.kind == "text" or _lists_photos(file, request)
-    )
-    if (file.suffix in TABLE_SUFFIXES and not is_stray) or (file.suffix == ".txt" and request.labelled):
-        return read_table(
-            open_table(file, request), request.with_split(None) if file.suffix == ".parquet" else request, file
-        )
+    if _is_table(file, request):
+        return read_table(open_table(file, request), request, file)
     if request.labelled:
-        raise WarpeditError(
-            f"{origin} is a file with no classes. Give a folder, a zip or a table, or name its class with --class."
-        )
+        raise WarpeditError(f"{origin} has no classes. Give a folder, a zip or a table, or give it as one named class.")
     if request.kind == "text":
-        return Reading(_sentences(lines_of(file), origin, request), origin)
+        return Reading(sentences_in(file.lines(), origin, blanks=request.streaming), origin)
     return Reading([Item(origin, holding(path))], origin)
 
 
@@ -84,10 +77,12 @@ def read_open_file(file: Any, request: Request, position: str = "the file") -> R
     stream = stream_of(file)
     if getattr(stream, "closed", False):
         raise WarpeditError(f"{origin} is closed. Give it while it is open, or give its path.")
-    lines = decoded_lines(stream, origin)
+    if suffix_of(origin) in WORKBOOK_SUFFIXES:
+        return read_table(workbook_table(_contents(file, origin), origin, request), request)
+    lines = text_lines(stream, origin)
     if request.labelled or suffix_of(origin) in TABLE_SUFFIXES:
-        return read_table(parsed_table(lines, origin, request), request)
-    return Reading(_sentences(lines, origin, request), origin)
+        return read_table(text_table(lines, origin, request), request)
+    return Reading(sentences_in(lines, origin, blanks=request.streaming), origin)
 
 
 def read_inputs(values: Any, noun: str, request: Request) -> Iterator[Found]:
@@ -116,25 +111,26 @@ def _input(value: Any, position: str, request: Request) -> Iterable[Found]:
     return [Item(str(value) if is_sentence else position, holding(value), kind=request.kind, in_memory=True)]
 
 
-def _sentences(lines: Iterable[str], origin: str, request: Request) -> Iterator[Item]:
-    """Where answers must line up with the lines, a blank one is an error; otherwise it is only a gap."""
-    for number, line in without_trailing_blanks(enumerate(lines, 1)):
-        if line or request.streaming:
-            yield Item(f"{origin} line {number}", holding(line), kind="text")
+def _contents(file: Any, origin: str) -> bytes:
+    try:
+        return contents_of(file)
+    except WarpeditError as error:
+        raise WarpeditError(f"{origin}: {error}.") from error
 
 
 def _archive_in(file: Any, origin: str) -> Folder:
-    try:
-        data = contents_of(file)
-    except WarpeditError as error:
-        raise WarpeditError(f"{origin}: {error}.") from error
+    data = _contents(file, origin)
     if not is_archive(origin) and not data.startswith(b"PK"):
         raise WarpeditError(f'{origin} is one file, with no classes. Pass a zip, a path or {{"name": [images]}}.')
     return open_archive(io.BytesIO(data), origin)
 
 
-def _lists_photos(file: File, request: Request) -> bool:
-    """A JSON file among photos is more often a stray than a table of them."""
+def _is_table(file: File, request: Request) -> bool:
+    """Labelled sentences can be nothing else. A JSON file among photos is more often a stray than a table of them."""
+    if request.labelled:
+        return file.suffix in {*TABLE_SUFFIXES, ".txt"} or request.kind == "text"
+    if file.suffix != ".json" or request.kind == "text":
+        return file.suffix in TABLE_SUFFIXES
     try:
         return bool(open_table(file, request).file_columns())
     except WarpeditError:

@@ -5,11 +5,12 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from warpedit.data.images import content_hash, open_image
+from warpedit.data.images import FULL_WHITE, content_hash, dimmed, open_image
 from warpedit.errors import WarpeditError, listing
 from warpedit.limits import MAX_SENTENCE_LENGTH
 from warpedit.progress import track
@@ -24,12 +25,15 @@ _LARGE_CLASS = 50
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One photo or sentence. `fetch` gives it, in any form that `open_image` takes or as a str."""
+
     origin: str  # where it came from, for messages; never stored
     fetch: Callable[[], Any]
     label: str | None = None
     digest: str = ""  # set by `checked`
     kind: str = "image"
     in_memory: bool = False  # then `origin` is only a position
+    depth: "SharedDepth | None" = field(default=None, compare=False, repr=False)
 
     @property
     def source(self) -> str | None:
@@ -43,9 +47,41 @@ class Item:
         try:
             if self.kind == "text":
                 return _sentence(self.fetch())
-            return open_image(self.fetch(), self.origin, quiet=bool(self.digest))  # `checked` has warned
+            image = open_image(self.fetch(), self.origin, quiet=bool(self.digest))  # `checked` has warned
         except WarpeditError as error:
             raise type(error)(f"{self.origin}: {error}") from error
+        return self.depth.applied(image) if self.depth else image
+
+
+class SharedDepth:
+    """One scale for the 16-bit frames of a set, since a dark frame alone looks like one with fewer bits.
+
+    Args:
+        members: Lists the set. It is called only when a frame seems to have fewer than 16 bits.
+    """
+
+    def __init__(self, members: Callable[[], Iterable[object]]) -> None:
+        self._members = members
+        self._white = 0
+
+    def applied(self, image: Any) -> Any:
+        own = image.info.get("white")
+        if not own:
+            return image
+        if own < FULL_WHITE and not self._white:
+            self._white = self._highest_white()
+        self._white = max(self._white, own)
+        return dimmed(image, self._white) if own < self._white else image
+
+    def _highest_white(self) -> int:
+        highest = 0
+        with suppress(WarpeditError):  # what cannot be read is reported in its own turn
+            for item in self._members():
+                if isinstance(item, Item) and highest < FULL_WHITE:
+                    with suppress(WarpeditError):
+                        image = open_image(item.fetch(), item.origin, quiet=True)
+                        highest = max(highest, image.info.get("white", 0))
+        return highest
 
 
 @dataclass(frozen=True)
@@ -119,15 +155,17 @@ def checked(given: Items) -> Items:
 
 def distinct(given: Items) -> Items:
     """Checked items with repeats left out, in an order that file names and row order do not affect."""
-    sizes, noun = Counter(item.label for item in given.items), given.noun
+    sizes = Counter(item.label for item in given.items)
+    noun = given.noun
     first: dict[str, Item] = {}
     kept: dict[tuple[str | None, str], Item] = {}
-    skipped, conflicts = list(given.skipped), []
+    skipped = list(given.skipped)
+    conflicts = []
     for item in given.items:
-        twin = kept.setdefault((item.label, item.digest), item)
+        repeated = kept.setdefault((item.label, item.digest), item)
         other = first.setdefault(item.digest, item)
-        if twin is not item:
-            skipped.append(f"{item.origin}: the same {noun} as {twin.origin}")
+        if repeated is not item:
+            skipped.append(f"{item.origin}: the same {noun} as {repeated.origin}")
         elif other is not item:
             line = f"{other.origin} in {other.label!r} and {item.origin} in {item.label!r}"
             if item.kind == "text" and item.origin != item.source:

@@ -9,11 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from warpedit.data.documents import JSON_SUFFIXES, parsed, whole_text
+from warpedit.data import formats
+from warpedit.data.columns import key
+from warpedit.data.files import file_at
 from warpedit.data.items import class_name
-from warpedit.data.places import file_at
-from warpedit.data.sheets import SHEET_SUFFIXES, lines_of, records, split_line, without_trailing_blanks
-from warpedit.data.table import key
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_CLASSES
 
@@ -24,7 +23,7 @@ _INDEXED = re.compile(r"(\d{1,9})\s*[\s:,;]\s*(\S.*)")
 
 
 def read_names(source: Any) -> list[str]:
-    """From a text, CSV or JSON file, a list, or a dict of index to name or of name to index."""
+    """From a text, CSV, workbook or JSON file, a list, or a dict of index to name or of name to index."""
     origin = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "labels"
     names = _from_object(_from_file(origin) if isinstance(source, (str, os.PathLike)) else source, origin)
     if not 0 < len(names) <= MAX_CLASSES:
@@ -34,12 +33,18 @@ def read_names(source: Any) -> list[str]:
 
 def _from_file(origin: str) -> Any:
     file = file_at(Path(origin).expanduser())
-    text = whole_text(lines_of(file), origin)
-    if file.suffix in JSON_SUFFIXES or re.match(r'\s*(\[\s*"|\{\s*")', text):
-        return parsed(text, origin)
+    if file.suffix in formats.WORKBOOK_SUFFIXES:
+        sheet, *others = formats.workbook_sheets(file.contents(), origin).values()
+        if others:
+            raise WarpeditError(f"{origin} has several sheets. Keep only the one with the names.")
+        return _from_sheet(sheet, origin)
+    text = formats.whole_text(file.lines(), origin)
+    if file.suffix in formats.JSON_SUFFIXES or re.match(r'\s*(\[\s*"|\{\s*")', text):
+        return formats.parse_json(text, origin)
     lines = re.split(r"\r\n|\r|\n", text)
-    if file.suffix in SHEET_SUFFIXES:
-        return _from_sheet(lines, origin)
+    if file.suffix in formats.CSV_SUFFIXES:
+        delimiter = formats.likeliest_delimiter([line for line in lines[:50] if line.strip()], 0.5)
+        return _from_sheet(formats.records((line + "\n" for line in lines), delimiter, origin), origin)
     names = [name for _, name in _filled(enumerate(lines, 1), origin)]
     # "0 cat", as Teachable Machine writes it. The numbers must be exactly the indices, so "7 up" stays a name.
     pairs = [(match[1], match[2]) for name in names if (match := _INDEXED.fullmatch(name))]
@@ -50,7 +55,7 @@ def _from_file(origin: str) -> Any:
 
 def _filled(lines: Iterable[tuple[int, str]], origin: str) -> list[tuple[int, str]]:
     """A blank line among the names could be a gap or a class with no name, and every later name depends on which."""
-    kept = list(without_trailing_blanks(lines))
+    kept = list(formats.without_trailing_blanks(lines))
     while kept and not kept[0][1]:
         del kept[0]
     if blank := [number for number, name in kept if not name]:
@@ -58,12 +63,8 @@ def _filled(lines: Iterable[tuple[int, str]], origin: str) -> list[tuple[int, st
     return kept
 
 
-def _from_sheet(lines: list[str], origin: str) -> list[str]:
-    delimiters = Counter(split_line(line)[0] for line in lines[:50] if line.strip())
-    if not delimiters:
-        return []
-    found = records((line + "\n" for line in lines), delimiters.most_common(1)[0][0], origin)
-    rows = [cells for _, cells in found if any(cells)]
+def _from_sheet(records: Iterable[formats.Record], origin: str) -> list[str]:
+    rows = [cells for _, cells in records if any(cells)]
     columns = [column for column in zip_longest(*rows, fillvalue="") if any(column)]
     if len(rows) <= 1 and not (len(columns) == 2 and ("0",) in columns):
         return [column[0] for column in columns]

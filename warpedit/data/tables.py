@@ -1,195 +1,389 @@
-"""From the rows of a table to photos or sentences."""
+"""From the rows of a table to photos or sentences. Whatever is left out and could change the meaning is named."""
 
+import ast
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from warpedit.data import arrow
-from warpedit.data.documents import JSON_SUFFIXES, read_json
-from warpedit.data.folders import photo_item
+from warpedit.data import arrow, formats
+from warpedit.data.columns import (
+    IN_MEMORY,
+    ONE_CLASS_EACH,
+    Row,
+    Table,
+    bit_in,
+    detection_error,
+    image_in,
+    is_blank,
+    key,
+    nested_error,
+    role_of,
+)
+from warpedit.data.files import File, Folder
+from warpedit.data.folders import Locator
 from warpedit.data.images import IMAGE_SUFFIXES
-from warpedit.data.items import NOUNS, Item, failing, holding
-from warpedit.data.labels import Label, Labeller, multi_label_error
-from warpedit.data.locating import Locator
-from warpedit.data.places import File, Folder, suffix_of
-from warpedit.data.request import Found, Reading, Request
-from warpedit.data.sheets import SHEET_SUFFIXES, WORKBOOK_SUFFIXES, lines_of, read_sheet
-from warpedit.data.shelf import Shelf
-from warpedit.data.splits import choose_split, held_out, split_names, split_of
-from warpedit.data.table import IN_MEMORY, Row, Table, is_blank
+from warpedit.data.items import Item, class_name, failing, holding
+from warpedit.data.request import Found, Reading, Request, held_out, split_names, split_of
 from warpedit.errors import WarpeditError, listing
+from warpedit.spelling import number_in, plain_form
 
-TABLE_SUFFIXES = SHEET_SUFFIXES | JSON_SUFFIXES | WORKBOOK_SUFFIXES | {".parquet"}
+logger = logging.getLogger(__name__)
+
+_REGIONS = {"xmin", "xcenter", "bbox", "bboxes", "boxes", "objects", "segmentation", "encodedpixels"}
+_ROBOFLOW = re.compile(r"(^|[/\\])_classes\.csv$", re.IGNORECASE)
+_LIST = re.compile(r"""[\[{]['"{]|\[\d+, """)  # as pandas or Label Studio writes one into a cell
+_FORMULA_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
+_PLACEHOLDER = re.compile(r"n/?a|nan|null|tbd|todo|unlabell?ed|label|\?+|-+", re.IGNORECASE)
+_TOTALS = {"total", "totals", "grandtotal", "sum", "count"}
+
+
+class _Label(NamedTuple):
+    """Sorts as the classes should: numbers by value, and a `ClassLabel` in its own order."""
+
+    rank: float
+    name: str
+
+
+class _Example(NamedTuple):
+    where: str
+    label: _Label | None
+    source: Item | File | WarpeditError
 
 
 def open_table(file: File, request: Request) -> Table:
     if file.suffix == ".parquet":
         return arrow.parquet_table([file], str(file))
-    return parsed_table(lines_of(file), str(file), request)
+    if file.suffix in formats.WORKBOOK_SUFFIXES:
+        return formats.workbook_table(file.contents(), str(file), request)
+    return formats.text_table(file.lines(), str(file), request)
 
 
-def parsed_table(lines: Iterator[str], origin: str, request: Request) -> Table:
-    return read_json(lines, origin) if suffix_of(origin) in JSON_SUFFIXES else read_sheet(lines, origin, request)
+def read_table(table: Table, request: Request, file: File | None = None, *, list_unlisted: bool = False) -> Reading:
+    """The rows of the split in use. Without labels they are read as they are needed.
 
-
-def read_dataset(data: Any, request: Request, origin: str) -> Reading:
-    """A `datasets` object, with or without splits."""
-    if not isinstance(data, Mapping):
-        return read_table(arrow.dataset_table(data, origin), request.with_split(None))
-    names = [str(name) for name in data]
-    split = choose_split(names, request, origin)
-    return of_split(read_dataset(data[split], request, origin), split, held_out(names, split))
-
-
-def of_split(reading: Reading, split: str, others: list[str]) -> Reading:
-    return replace(reading, origin=f"{reading.origin} ({split})").beside(others)
-
-
-def read_table(table: Table, request: Request, file: File | None = None, *, report_unlisted: bool = False) -> Reading:
-    """`file` is where the table lies, from which the photos that it names are found."""
+    Args:
+        table: It is used up. Its `warnings` gain what the reader should be told, and are logged.
+        request: What is asked of it.
+        file: Where the table lies, from which the photos that it names are found.
+        list_unlisted: Whether photos that lie among the table's, and are not in it, count as skipped.
+    """
     if not table.head and not table.typed and request.labelled:
         raise WarpeditError(f"{table.origin} has no rows.")
     if not table.head:
         return Reading((), table.origin)
-    reader = _Reader(table, request, file)
-    return reader.labelled(report_unlisted) if request.labelled else Reading(reader.unlabelled(), table.origin)
+    reader = TableReader(table, request, file)
+    reading = reader.labelled(list_unlisted) if request.labelled else reader.unlabelled()
+    for warning in table.warnings:
+        logger.warning(warning)
+    return reading
 
 
-class _Entry(NamedTuple):
-    where: str
-    label: Label | None
-    found: Item | File | WarpeditError
+class TableReader:
+    """Chooses the columns, and then turns rows into items."""
 
-
-class _Reader:
     def __init__(self, table: Table, request: Request, file: File | None) -> None:
-        self.table, self.request, self.file = table, request, file
+        if request.labelled:
+            table.load()
+        self.table = table
+        self.request = request.with_split(None) if table.split else request
+        self.file = file
         self.locator = Locator(file) if file and request.kind == "image" else None
-        candidates = table.input_candidates(request.kind, request.columns.label)
-        self.column = table.column(request.kind, request.input_column, candidates)
-        self.split_column = table.split_column
+        self.column = table.column(request.kind, request.input_column, table.input_candidates(request))
 
-    def unlabelled(self) -> Iterator[Item]:
-        asked, chosen = self.request.columns.split, 0
-        if asked and not self.split_column:
+    def unlabelled(self) -> Reading:
+        split_column = self.table.split_column(self.column)
+        if not split_column:
             self._choose([])
-        for where, cells in self.table.rows:
-            split = self._split(cells)
-            if asked and self.split_column and (split_of(split) or split) != (split_of(asked) or asked):
-                continue
-            chosen += 1
-            found = self._find(where, cells.get(self.column), None, split)
-            if isinstance(found, WarpeditError):
-                found = Item(where, failing(str(found)))
-            yield photo_item(found) if isinstance(found, File) else found
-        if not chosen:
-            raise WarpeditError(f"{self.table.origin} has no split {asked!r} in column {self.split_column!r}.")
+        if self.request.kind == "text":
+            unread = self.table.others(self.column, split_column)
+            self._name_unread([name for name in unread if self.table.holds_words(name) and role_of(name) != "label"])
+        return Reading(self._inputs(split_column), self.table.origin)
 
-    def labelled(self, report_unlisted: bool) -> Reading:
-        labeller = Labeller(self.table, self.column, self.request.columns.label)
-        rows, splits = self.table.rows, []
-        if self.split_column:  # first, because a split that is not read may have neither classes nor files
-            every = list(rows)
-            splits = list(dict.fromkeys(self._split(cells) for _, cells in every))
+    def labelled(self, list_unlisted: bool = False) -> Reading:
+        table = self.table
+        labeller = _Labeller(table, self.column, self.request.columns.label)
+        split_column = table.split_column(self.column, *labeller.columns)
+        self._name_unread(table.others(self.column, split_column, *labeller.columns))
+        rows = self._without_notes(labeller.columns)
+        if split_column:  # first, because a split that is not read may have neither classes nor files
+            splits = [table.split_in(split_column, cells) for _, cells in rows]
             split = self._choose(splits)
-            rows = (row for row in every if self._split(row[1]) == split)
-        entries = used = list(self._entries(rows, labeller))
-        if not self.split_column:
-            tops = [self._top_folder(entry.found) for entry in entries]
-            folders = sorted({top for top in tops if top is not None})
-            splits = folders if len(folders) > 1 and len(split_names(folders)) == len(folders) else []
-            if split := self._choose(splits):
-                used = [entry for entry, top in zip(entries, tops, strict=True) if top in (split, None)]
-        labelled = sorted((entry for entry in used if entry.label), key=lambda entry: entry.label or ())
-        labeller.finish({entry.label.name for entry in labelled if entry.label})
-        if not labelled:
-            raise WarpeditError(
-                f"No row of {self.table.origin} has a class: -1 means unlabelled. Pass --split with a split that has."
-            )
-        found: list[Found] = [*self._items(labelled)]
-        found += [f"{one.where}: unlabelled (no class is chosen, or it is -1)" for one in used if not one.label]
-        if report_unlisted and not self.split_column:
-            found += self._unlisted([entry.found for entry in entries if isinstance(entry.found, File)])
-        classes = "one-hot columns" if labeller.one_hot else f"column {labeller.column!r}"
-        is_plain = labeller.column == "label" and not labeller.one_hot
-        reading = Reading(found, self.table.origin + ("" if is_plain else f", {classes}"))
-        return of_split(reading, split, held_out(splits, split)) if split else reading
+            listed = [
+                self._example(row, labeller, split) for row, own in zip(rows, splits, strict=True) if own == split
+            ]
+            used = listed
+        else:
+            listed = [self._example(row, labeller, None) for row in rows]
+            splits = _split_folders(listed)
+            split = self._choose(splits)
+            used = [one for one, own in zip(listed, splits, strict=True) if own in (split, "")] if split else listed
+        found: list[Found] = [*self._items(labeller.finish(used)), *table.skipped]
+        found += [f"{one.where}: unlabelled (no class is chosen)" for one in used if not one.label]
+        if list_unlisted and not split_column:
+            found += self._unlisted([one.source for one in listed if isinstance(one.source, File)])
+        origin = table.origin if labeller.columns == ["label"] else f"{table.origin}, {labeller}"
+        origin += "".join(f" ({name})" for name in dict.fromkeys((table.split, split)) if name)
+        return Reading(found, origin, [*table.held_out, *held_out(dict.fromkeys(filter(None, splits)), split)])
 
-    def _entries(self, rows: Iterable[Row], labeller: Labeller) -> Iterator[_Entry]:
-        for where, cells in rows:
-            cell = cells.get(self.column)
-            is_empty = is_blank(cell) and all(is_blank(cells.get(one)) for one in labeller.one_hot or [labeller.column])
-            if self.table.typed or not is_empty:  # in a sheet, that is a row of units or of notes
-                label = labeller(where, cells)
-                yield _Entry(where, label, self._find(where, cell, label.name if label else None, self._split(cells)))
+    def _inputs(self, split_column: str | None) -> Iterator[Found]:
+        asked = self.request.columns.split if split_column else None
+        count = 0
+        for where, cells in self.table.rows:
+            split = self.table.split_in(split_column, cells)
+            if asked and (split_of(split) or split) != (split_of(asked) or asked):
+                continue
+            count += 1
+            source = self._source(where, cells, None, split if split_column else None)
+            if isinstance(source, WarpeditError):
+                source = Item(where, failing(str(source)))
+            yield Item(str(source), source.fetch) if isinstance(source, File) else source
+        if not count:
+            raise WarpeditError(f"{self.table.origin} has no split {asked!r} in column {split_column!r}.")
+        yield from self.table.skipped
 
-    def _top_folder(self, found: Any) -> str | None:
-        return self.locator.top_folder(found) if self.locator and isinstance(found, File) else None
+    def _name_unread(self, unread: list[str]) -> None:
+        """A caller who names the columns has seen the others."""
+        asked = self.request.columns
+        is_chosen = self.request.input_column and (asked.label or not self.request.labelled)
+        if names := ", ".join(repr(name) for name in unread if self.table.sample(name)):
+            message = f"The {self.request.noun}s of {self.table.origin} are in {self.column!r}. Not read: {names}."
+            options = f"`{self.request.kind}_column`" + " and `label_column`" * self.request.labelled
+            if is_chosen:
+                logger.info(message)
+            else:
+                self.table.warnings.append(f"{message} If they matter, merge them in, or choose with {options}.")
 
-    def _split(self, cells: Mapping[str, Any]) -> str:
-        return str(cells.get(self.split_column) or "train").strip().lower() if self.split_column else ""
+    def _without_notes(self, label_columns: Sequence[str]) -> list[Row]:
+        """A sheet may have a row of units or remarks, and a last row with a count."""
+        rows = list(self.table.rows)
+        kept = []
+        for row in rows:
+            where, cells = row
+            is_empty = all(is_blank(cells.get(name)) for name in (self.column, *label_columns))
+            is_total = row is rows[-1] and key(cells.get(self.column)) in _TOTALS
+            if self.table.typed or not (is_empty or (is_total and str(cells.get(label_columns[0])).isdecimal())):
+                kept.append(row)
+            elif not all(map(is_blank, cells.values())):
+                self.table.skipped.append(f"{where}: no {self.request.noun} with a class")
+        return kept
 
-    def _choose(self, splits: list[str]) -> str:
-        if splits:
-            return choose_split(splits, self.request, self.table.origin)
+    def _choose(self, splits: Sequence[str]) -> str:
+        """The split in use, or "" if the rows have none."""
+        if names := list(dict.fromkeys(filter(None, splits))):
+            return self.request.choose_split(names, self.table.origin)
         asked = self.request.columns.split
-        if asked and not (self.file and (split_of(self.file.stem) or "train") == split_of(asked)):
-            raise WarpeditError(f"{self.table.origin} is one table, with no split {asked!r}. Leave --split out.")
+        is_that_split = self.file and (split_of(self.file.stem) or "train") == split_of(asked or "")
+        if asked and not is_that_split and not self.table.typed:
+            raise WarpeditError(f"{self.table.origin} is one table, with no split {asked!r}. Leave `split` out.")
         return ""
 
-    def _find(self, where: str, cell: Any, label: str | None, split: str) -> Item | File | WarpeditError:
+    def _example(self, row: Row, labeller: "_Labeller", split: str | None) -> _Example:
+        where, cells = row
+        label = labeller(where, cells)
+        return _Example(where, label, self._source(where, cells, label.name if label else None, split))
+
+    def _source(
+        self, where: str, cells: Mapping[str, Any], label: str | None, split: str | None
+    ) -> Item | File | WarpeditError:
+        cell = cells.get(self.column)
+        typed = self.table.typed
         if self.request.kind == "text":
-            if isinstance(cell, (int, float)) or (isinstance(cell, str) and not self.table.typed):
-                cell = str(cell).strip()
-            return Item(where, holding(cell), kind="text")
-        cell = arrow.image_in(cell)
+            if isinstance(cell, (list, Mapping)):
+                raise nested_error(where)
+            is_typed_in = isinstance(cell, (int, float)) or (isinstance(cell, str) and not typed)
+            return Item(where, holding(str(cell).strip() if is_typed_in else cell), kind="text")
+        cell = image_in(cell)
         if is_blank(cell):
             return WarpeditError(f"column {self.column!r} is empty")
         if isinstance(cell, (str, int)) and self.locator:
-            if self.table.typed and not self.locator.root.in_archive and Folder(".").find(str(cell)):
+            if typed and not self.locator.root.in_archive and Folder(".").find(str(cell)):
                 return Item(where, holding(cell))
             try:
-                return self.locator(str(cell), label, split or None)
+                return self.locator(str(cell), label, split)
             except WarpeditError as error:
                 return error
-        if isinstance(cell, (str, os.PathLike)) and not self.table.typed:
+        if isinstance(cell, (str, os.PathLike)) and not typed:
             return Item(os.fspath(cell), holding(cell))
-        return Item(where, self._fetcher(cell), in_memory=self.table.origin == IN_MEMORY)
+        return Item(where, cell if callable(cell) else holding(cell), in_memory=self.table.origin == IN_MEMORY)
 
-    def _fetcher(self, cell: Any) -> Callable[[], Any]:
-        if isinstance(cell, bytes) and not self.request.streaming:
-            return self._shelf.put(cell)
-        return cell if callable(cell) else holding(cell)
-
-    @cached_property
-    def _shelf(self) -> Shelf:
-        return Shelf()
-
-    def _items(self, entries: list[_Entry]) -> Iterator[Item]:
-        if missing := [f"{one.where}: {one.found}" for one in entries if isinstance(one.found, WarpeditError)]:
+    def _items(self, examples: Sequence[tuple[_Example, str]]) -> Iterator[Item]:
+        if missing := [f"{one.where}: {one.source}" for one, _ in examples if isinstance(one.source, WarpeditError)]:
             raise WarpeditError(
-                f"The {NOUNS[self.request.kind]}s of {len(missing)} row(s) of {self.table.origin} cannot be found. "
+                f"The photos of {len(missing)} row(s) of {self.table.origin} cannot be found. "
                 f"Put them beside it, or remove the rows:{listing(missing, 20)}"
             )
         first: dict[str, tuple[str, str]] = {}
         twice = []
-        for where, label, found in entries:
-            name = label.name if label else ""
-            if isinstance(found, File):
-                found = photo_item(found, name)
-                other, there = first.setdefault(found.origin, (name, where))
+        for (where, _, source), name in examples:
+            if isinstance(source, Item):
+                yield replace(source, label=name)
+            elif isinstance(source, File):
+                other, there = first.setdefault(str(source), (name, where))
                 if other != name:
-                    twice.append(f"{found.origin} is {other!r} in {there} and {name!r} in {where}")
-                yield found
-            elif isinstance(found, Item):
-                yield replace(found, label=name)
+                    twice.append(f"{source} is {other!r} in {there} and {name!r} in {where}")
+                yield Item(str(source), source.fetch, name)
         if twice:
-            raise multi_label_error(self.table.origin, twice)
+            raise _multi_label_error(self.table.origin, twice)
 
     def _unlisted(self, files: list[File]) -> list[str]:
-        """The photos that lie among the table's and are not in it."""
-        listed, folders = set(map(str, files)), {file.folder.path: file.folder for file in files}
+        listed = set(map(str, files))
+        folders = {file.folder.path: file.folder for file in files}
         beside = (file for folder in folders.values() for file in folder.files if file.suffix in IMAGE_SUFFIXES)
         return [f"{file}: not in {self.table.origin}" for file in beside if str(file) not in listed]
+
+
+class _Labeller:
+    """Finds the class of each row that it is called on. `finish` then raises what it found wrong."""
+
+    def __init__(self, table: Table, input_column: str, asked: str | None) -> None:
+        self.table = table
+        self._blank: list[str] = []
+        self._several: list[str] = []
+        candidates = table.label_candidates(input_column)
+        if not asked and _REGIONS.intersection(map(key, table.columns)) and not (table.typed and candidates):
+            raise detection_error(table.origin)
+        self.one_hot = [] if asked else one_hot_columns(table, input_column)
+        self.column = "" if self.one_hot else table.column("label", asked, candidates)
+        self.columns = self.one_hot or [self.column]
+        if self.column in table.image_columns:
+            raise detection_error(table.origin)
+
+    def __str__(self) -> str:
+        return "one-hot columns" if self.one_hot else f"column {self.column!r}"
+
+    def __call__(self, where: str, cells: Mapping[str, Any]) -> _Label | None:
+        """None for a row that has no class."""
+        values = self._ticked(where, cells) if self.one_hot else self._listed(where, cells.get(self.column))
+        may_be_blank = self.one_hot or "annotation_id" in cells  # Label Studio exports a skipped task so
+        is_unlabelled = values == [-1] and self.column in self.table.class_names
+        if len(values) > 1:
+            self._several.append(f"{where}: {', '.join(map(str, values))}")
+        elif values and (label := self._label(values[0])):
+            return label
+        elif not is_unlabelled and (values or not may_be_blank):
+            self._blank.append(f"{where}: {cells.get(self.column)!r}")
+        return None
+
+    def finish(self, examples: Sequence[_Example]) -> list[tuple[_Example, str]]:
+        """The examples that have a class, in the order of the classes, each with the name of its own."""
+        origin = self.table.origin
+        counts = Counter(one.label for one in examples if one.label)
+        if not self.table.typed and not self.one_hot:
+            self._check_names({label.name for label in counts})
+        if self._several:
+            raise _multi_label_error(origin, self._several)
+        if self._blank:
+            raise WarpeditError(
+                f"{len(self._blank)} row(s) of {origin} have no single class in {self}. "
+                f"Label or remove them:{listing(self._blank, 20)}"
+            )
+        if not counts:
+            raise WarpeditError(f"Every row of {origin} is unlabelled. Pass `split` with a split that has classes.")
+        usual: dict[str, _Label] = {}
+        for label, _ in counts.most_common():
+            if (same := usual.setdefault(plain_form(label.name), label)) != label:
+                self.table.warnings.append(f"In {origin}, the class {label.name!r} is read as {same.name!r}.")
+        labelled = [(one, usual[plain_form(one.label.name)]) for one in examples if one.label]
+        return [(one, label.name) for one, label in sorted(labelled, key=lambda pair: pair[1])]
+
+    def _check_names(self, names: set[str]) -> None:
+        """A name that joins others, as `cup|mug` does, is a list of them. Some only look unlike a class."""
+        separator = r"\s*[|;,]\s*" + (r"|\s+" if key(self.column) in ("labels", "tags") else "")
+        numbers = {number for name in names if (number := number_in(name)) is not None}
+        odd = []
+        for name in sorted(names):
+            known = [part in names for part in re.split(separator, name) if part]
+            # −1 is a class on a scale that reaches as far each way, as from −1 to 1. Elsewhere it may mean none.
+            is_minus_one = number_in(name) == -1 == min(numbers, default=0) and max(numbers) != 1
+            if len(known) > 1 and all(known):
+                self._several.append(f"{name!r} in {self}")
+            elif (len(known) > 1 and any(known)) or is_minus_one or _PLACEHOLDER.fullmatch(name):
+                odd.append(name)
+        if odd:
+            self.table.warnings.append(
+                f"In {self.table.origin}, each of these is read as a class. If it stands for no class, or for several, "
+                f"remove or relabel its rows:{listing(map(repr, odd), 10)}"
+            )
+
+    def _ticked(self, where: str, cells: Mapping[str, Any]) -> list[str]:
+        bits = {name: bit_in(cells.get(name)) for name in self.one_hot}
+        if odd := [name for name, bit in bits.items() if bit is None]:
+            raise WarpeditError(f"{where} has {cells[odd[0]]!r} in the one-hot column {odd[0]!r}. It must be 0 or 1.")
+        return [name for name, bit in bits.items() if bit and key(name) not in ("unlabeled", "unlabelled")]
+
+    def _listed(self, where: str, cell: Any) -> list[Any]:
+        if isinstance(cell, str) and not self.table.typed and _LIST.match(cell):
+            try:
+                cell = ast.literal_eval(cell)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                cell = [{}] if cell.startswith("[{") else cell
+        if isinstance(cell, Mapping) and "choices" in cell:
+            cell = cell["choices"]
+        values = list(cell) if isinstance(cell, (list, tuple)) else [] if is_blank(cell) else [cell]
+        if any(isinstance(value, Mapping) for value in values):
+            raise detection_error(where)
+        return values
+
+    def _label(self, value: Any) -> _Label | None:
+        if isinstance(value, str):
+            name = class_name(value if self.table.typed else value.replace("\xa0", " ").strip())
+            number = None if self.table.typed else number_in(name)
+            return None if _FORMULA_ERROR.fullmatch(name) else _Label(float("inf") if number is None else number, name)
+        if not isinstance(value, Real) or not (isinstance(value, Integral) or float(value).is_integer()):
+            return None
+        index = int(value) if isinstance(value, Integral) else int(float(value))
+        if (names := self.table.class_names.get(self.column)) is None:
+            return _Label(index, str(value if isinstance(value, bool) else index))
+        return _Label(index, class_name(names[index])) if 0 <= index < len(names) else None
+
+
+def one_hot_columns(table: Table, input_column: str) -> list[str]:
+    """The columns of zeros and ones, if they are what gives the classes."""
+    if _ROBOFLOW.search(table.origin):  # its classes may be called anything
+        notes = [name for name in table.columns if all(map(_is_remark, table.sample(name)))]
+        if columns := [name for name in table.columns if name not in notes and name != input_column]:
+            return columns
+    samples = {name: table.sample(name) for name in table.others(input_column)}
+    # A sheet may leave its zeros blank, so a column with nothing in it counts too.
+    columns = [name for name, cells in samples.items() if all(bit_in(cell) is not None for cell in cells)]
+    if len(columns) < 2 or not any(samples[name] for name in columns):
+        return []
+    if named := table.label_candidates(input_column):  # a class may be called "y" or "target"
+        exact = all(sum(bool(bit_in(cells.get(name))) for name in columns) == 1 for cells in table.head)
+        return columns if exact and named[0] in columns and key(named[0]) != "label" and not table.typed else []
+    return columns
+
+
+def _is_remark(cell: Any) -> bool:
+    return bit_in(cell) is None and not str(cell).isdecimal()
+
+
+def _split_folders(examples: Sequence[_Example]) -> list[str]:
+    """Each photo's split, if their paths first differ in folders such as `train/` and `test/`. "" for no file."""
+    paths = [_folders_of(one) for one in examples]
+    for level in zip(*filter(None, paths), strict=False):
+        if len(names := set(level)) > 1:
+            tops = iter(level)
+            return [next(tops) if path else "" for path in paths] if len(split_names(names)) == len(names) else []
+    return []
+
+
+def _folders_of(example: _Example) -> tuple[str, ...]:
+    source = example.source
+    if isinstance(source, File):
+        return PurePath(str(source)).parts
+    is_path = isinstance(source, Item) and source.origin != example.where
+    return PurePath(source.origin).parts if isinstance(source, Item) and is_path else ()
+
+
+def _multi_label_error(origin: str, rows: Sequence[str]) -> WarpeditError:
+    return WarpeditError(
+        f"{origin} is multi-label data, and {ONE_CLASS_EACH}. Keep one class for each of these, or name the "
+        f"column of classes with `label_column`:{listing(rows, 10)}"
+    )

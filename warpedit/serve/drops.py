@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from warpedit.data.archives import is_archive
+from warpedit.data.files import is_archive
 from warpedit.data.items import Items, class_name
 from warpedit.data.sources import read_files, read_items
 from warpedit.errors import WarpeditError
