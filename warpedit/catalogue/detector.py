@@ -15,6 +15,8 @@ import numpy as np
 if TYPE_CHECKING:
     from warpedit.catalogue.classifier import Calibration
 
+NO_KEY = -1  # of an anchor that cannot be reused
+
 
 def margin(logits: Any, xp: Any = np) -> Any:
     """The top logit less the mean logit. The top probability would hide that no class fits at all."""
@@ -80,21 +82,20 @@ class MarginDetector(Detector):
 
 @dataclass(frozen=True, eq=False)
 class AnchorDetector(Detector):
-    """The rule that workspaces of format 2 answer with.
+    """An input's support is its nearness to the nearest anchor, less a penalty for being near a negative.
 
-    An input's support is its nearness to the nearest anchor, less a penalty for being near a negative. Nearness is
-    −log(1 − cosine), about `centre`, where the main `axes` of variation within a class count for less. A model's
-    own classes may have no anchors. An input that one of them wins is then supported by their logits.
+    Nearness is −log(1 − cosine), about `centre`, where the main `axes` of variation within a class count for less.
+    A model's own classes may have no anchors. An input that one of them wins is then supported by their logits.
     """
 
     centre: Any  # (width,)
     axes: Any  # (count, width): A, where the metric is I − AᵀA
     anchors: Any  # (count, width), rooted
-    anchor_lengths: Any  # in the metric, from the centre
-    negatives: Any
-    negative_lengths: Any
+    negatives: Any  # (count, width), rooted
+    negative_rows: Any  # (count,): the class that each counts against, or −1 for all
     floor: Any  # added to 1 − cosine, so that rounding does not show
     slack: Any  # the penalty starts where a negative's nearness is within this of the anchor's
+    penalty: Any  # its slope
     own: int  # how many of the first classes are judged by their logits
     own_scale: Any  # makes a cosine of their margin over the vector's length
     own_reach: Any  # the nearness to a negative at which their penalty starts
@@ -102,44 +103,77 @@ class AnchorDetector(Detector):
     thresholds: Any  # the support at which familiarity is one half
     spreads: Any
     least: Any  # the familiarity from which an input is known: one half, or zero where all are
+    # (count, 1): what each anchor and negative was made from, so that the next detector can reuse it.
+    anchor_keys: Any
+    negative_keys: Any
 
     def __call__(self, vectors: Any, logits: Any, xp: Any = np) -> tuple[Any, Any]:
-        support, to_negative = self.by_anchors(vectors, xp)
+        winners = logits.argmax(1)
+        support, to_negative = self.by_anchors(rooted(vectors, xp), winners, xp)
         level = (support - self.thresholds[0]) / self.spreads[0]
         least = self.least[0]
         if self.own:
-            wins = logits.argmax(1) < self.own
+            wins = winners < self.own
             support = self.by_logits(vectors, logits, to_negative, xp)
             level = xp.where(wins, (support - self.thresholds[1]) / self.spreads[1], level)
             least = xp.where(wins, self.least[1], least)
         familiarity = _sigmoid(level, xp)
         return familiarity, familiarity >= least
 
-    def by_anchors(self, vectors: Any, xp: Any = np) -> tuple[Any, Any]:
-        """The support (count,), and the nearness to the nearest negative."""
-        offsets = rooted(vectors, xp) - self.centre
-        duals = offsets - offsets @ self.axes.T @ self.axes
-        duals = duals / xp.sqrt((duals * offsets).sum(1).clip(min=1e-12))[:, None]
-        known = self._nearness(duals, self.anchors, self.anchor_lengths, xp)
-        negative = self._nearness(duals, self.negatives, self.negative_lengths, xp)
+    def by_anchors(self, points: Any, winners: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The support of rooted `points` whose best classes are `winners`, and their nearness to a negative."""
+        to_negative = xp.full_like(points[:, 0], -math.log(2))
+        support = to_negative
+        if len(self.anchors):
+            support = self._nearness(self.cosines(points, xp), xp)
         if len(self.negatives):
-            known = known - (negative - known + self.slack).clip(min=0)
-        return known, negative
+            applies = (self.negative_rows < 0) | (self.negative_rows == winners[:, None])
+            cosines = self._cosines(points, self.negatives, self._lengths("negatives"), xp)
+            to_negative = self._nearness(xp.where(applies, cosines, -1.0), xp)
+            support = support - self.penalty * (to_negative - support + self.slack).clip(min=0)
+        return support, to_negative
 
     def by_logits(self, vectors: Any, logits: Any, to_negative: Any, xp: Any = np) -> Any:
+        """The support (count,) of inputs that the model's own classes win."""
         cosine = self.own_scale * margin(logits[:, : self.own], xp) / lengths(vectors, xp)
-        return xp.log(cosine + self.floor) - (to_negative - self.own_reach).clip(min=0)
+        return xp.log(cosine + self.floor) - self.penalty * (to_negative - self.own_reach).clip(min=0)
 
-    def _nearness(self, duals: Any, points: Any, point_lengths: Any, xp: Any) -> Any:
-        if not len(points):
-            return xp.full_like(duals[:, 0], -math.log(2))
-        cosines = (duals @ points.T - (duals * self.centre).sum(1)[:, None]) / point_lengths
+    def cosines(self, points: Any, xp: Any = np) -> Any:
+        """(count, anchors), of rooted `points`."""
+        return self._cosines(points, self.anchors, self._lengths("anchors"), xp)
+
+    def _cosines(self, points: Any, others: Any, other_lengths: Any, xp: Any) -> Any:
+        offsets = points - self.centre
+        duals = offsets - offsets @ self.axes.T @ self.axes if len(self.axes) else offsets
+        duals = duals / xp.sqrt((duals * offsets).sum(1).clip(min=1e-12))[:, None]
+        return (duals @ others.T - (duals * self.centre).sum(1)[:, None]) / other_lengths
+
+    def _nearness(self, cosines: Any, xp: Any) -> Any:
         return -xp.log((1 - xp.amax(cosines, 1)).clip(min=0) + self.floor)
+
+    def _lengths(self, name: str) -> Any:
+        """In the metric, from the centre. They are kept for NumPy arrays alone, since a trace must not leave state."""
+        if (kept := vars(self).get(f"_{name}_lengths")) is not None:
+            return kept
+        offsets = getattr(self, name) - self.centre
+        squares = (offsets * offsets).sum(1)
+        if len(self.axes):
+            squares = squares - ((offsets @ self.axes.T) ** 2).sum(1)
+        found = squares.clip(min=1e-12) ** 0.5
+        if isinstance(found, np.ndarray):
+            vars(self)[f"_{name}_lengths"] = found
+        return found
 
 
 def detector_from(state: Mapping[str, np.ndarray], calibration: "Calibration | None") -> Detector:
     """The detector whose `state()` this is, whichever format stored it. Sessions of format 1 have an empty one."""
     if not state:
         return MarginDetector(calibration.threshold if calibration else 0.0)
-    parts: dict[str, Any] = {**state, "own": int(state["own"])}
-    return AnchorDetector(**parts)
+    format_2 = {
+        "negative_rows": np.full(len(state["negatives"]), -1),
+        "penalty": np.array(1, np.float32),
+        "anchor_keys": np.full((len(state["anchors"]), 1), NO_KEY),
+        "negative_keys": np.full((len(state["negatives"]), 1), NO_KEY),
+    }
+    parts: dict[str, Any] = {**format_2, **state, "own": int(state["own"])}
+    return AnchorDetector(**{field.name: parts[field.name] for field in fields(AnchorDetector)})

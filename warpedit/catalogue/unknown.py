@@ -1,37 +1,70 @@
-"""Fitting the detector and the calibration, which together say whether an input is like anything that was taught."""
+"""Fitting the detector and the calibration, which together say whether an input is like anything that was taught.
+
+An input is known if it lies within a radius of an anchor. Held-out inputs set that radius where there are enough.
+Otherwise it is a multiple of the distance at which a typical left-out example lies. That multiple is about the same
+for every backbone, so a few examples are enough, and no single example decides it. The radius is kept
+above what a burst of near copies would give, and below the distance of an input that is alike only by chance.
+"""
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 
+from warpedit.catalogue import anchors
+from warpedit.catalogue.anchors import FEWEST_POOLED, Anchors
 from warpedit.catalogue.classifier import Calibration, Classifier
-from warpedit.catalogue.detector import AnchorDetector, MarginDetector, margin, rooted
-from warpedit.catalogue.examples import ranks_in_class, rounded, spread_over_classes
+from warpedit.catalogue.detector import NO_KEY, AnchorDetector, MarginDetector, margin, rooted
+from warpedit.catalogue.examples import Block, Examples, rounded
 from warpedit.catalogue.heads import AppendedHead
-from warpedit.catalogue.heads.statistics import fit_scale, summed_into
+from warpedit.catalogue.heads.statistics import fit_scale
 from warpedit.errors import WarpeditError
 
 logger = logging.getLogger(__name__)
 
-FEWEST = 10  # inputs to set a threshold on
-MOST_NEGATIVES = 1024
+FEWEST = 10  # inputs to fit a temperature on, or held-out ones to set a threshold on
 
 _MOST_LEFT_OUT = 256
 _MOST_REFERENCES = 512
-_MOST_ANCHORS = 512
-_MOST_DEVIATIONS = 256
+_MOST_GROUPS = 16  # anchors of one class
+_MOST_POOLED = 128  # examples of one class
+_MOST_NEGATIVE_GROUPS = 512
+# The metric and the radius come from a sample, so that their cost does not grow with the classes.
+_SAMPLED_CLASSES = 64
+_SAMPLED_EXAMPLES = 1024
+_MOST_DEVIATIONS = 192
 _MOST_AXES = 32
 _FOLDS = 5
 _ENOUGH_FOR_BINS = 200
+_FLOOR = 1e-3
 _USUAL_RATE = 0.05  # the share of known inputs whose familiarity is below one half, where no other was asked for
 _USUAL_SPREAD = 0.15
-_PULL = 0.48
-_WITHIN = 0.8
-_SLACK = 0.4
+_USUAL_GAP = 0.7  # the distance between classes, where there is only one
+_TYPICAL = 0.7  # the quantile of the left-out distances that is taken as typical
+_BURST = 0.4  # of the narrowest radius
+_LEAST_REACH = 1.1
+_FEWEST_BEYOND = 2  # inputs past a quantile, for it to be believed
+_REJECTED_REACH = 0.3  # the distance from a negative within which a model's own class is doubted, with no references
+
+
+@dataclass(frozen=True)
+class Constants:
+    """`recipes/measure/unknown/rejection.py choose` compares each with its neighbours."""
+
+    pull: float = 0.6  # the centre is this far from the origin to the mean of the classes
+    within: float = 0.3  # the weight of variation within a class, beside the identity
+    slack: float = 0.1  # how much further than the anchor a negative may be, in logarithms, and still count
+    penalty: float = 3.0
+    reach: float = 1.55  # the radius that holds 95% of a class, over a typical example's distance
+    below_chance: float = 0.28  # the radius stays this far inside the distance of an input that is alike by chance
+    gap_share: float = 0.28  # the radius is at least this share of the distance between classes
+
+
+USUAL = Constants()
 
 
 def judged(classifier: Classifier) -> Classifier:
@@ -40,15 +73,14 @@ def judged(classifier: Classifier) -> Classifier:
     if not len(classifier.classes):
         return classifier.keeping_head(detector=None)
     if calibration is None:
-        return classifier.keeping_head(detector=_judgement(classifier, None).detector)
+        return classifier.keeping_head(detector=judgement(classifier, None).detector)
     if isinstance(classifier.detector, MarginDetector) and classifier.examples.pooled:
         # Format 1 kept no vectors, so its threshold on the logits is all there is.
         return classifier.keeping_head(calibration=replace(calibration, stale=True))
     if not isinstance(classifier.head, AppendedHead):
         calibration = _on_logits(calibration, *_fresh_logits(classifier))
-    found = _judgement(classifier, calibration)
-    calibration = replace(calibration, stale=found.inputs < FEWEST)
-    return classifier.keeping_head(detector=found.detector, calibration=calibration)
+    detector = judgement(classifier, calibration).detector
+    return classifier.keeping_head(detector=detector, calibration=replace(calibration, stale=False))
 
 
 def calibrated(classifier: Classifier, reject_rate: float, session: int) -> tuple[Classifier, dict[str, Any]]:
@@ -64,14 +96,14 @@ def calibrated(classifier: Classifier, reject_rate: float, session: int) -> tupl
         raise WarpeditError(f"`reject_rate` is {reject_rate}. It is a share, such as 0.05 for 5%.")
     logits, rows = _fresh_logits(classifier)
     calibration = _on_logits(Calibration(session, 1.0, 0.0, reject_rate), logits, rows)
-    found = _judgement(classifier, calibration)
-    if reject_rate and found.inputs < FEWEST:
-        raise WarpeditError(
-            f"Calibration needs at least {FEWEST} examples to leave out, in classes of two or more, and there are "
-            f"{len(rows)}. Add more, or give `data` that the model was not trained on."
+    found = judgement(classifier, calibration)
+    if reject_rate and found.detector.own and found.detector.least[1] < 0.5:
+        logger.warning(
+            "The model's own classes are never unknown, except for inputs like a negative, because `data` has no "
+            "inputs of them."
         )
-    if reject_rate and found.detector.own and not found.detector.least[1]:
-        logger.warning("The model's own classes are never unknown, because `data` has no inputs of them.")
+    if reject_rate and classifier.examples.pooled and len(classifier.held_out) < FEWEST:
+        logger.warning("Pooled examples cannot be left out. To set the threshold by their classes too, give `data`.")
     labelled = rows >= 0
     earlier = classifier.calibration.temperature if classifier.calibration else 1.0
     report = {
@@ -79,7 +111,7 @@ def calibrated(classifier: Classifier, reject_rate: float, session: int) -> tupl
         "count": len(rows),
         "temperature": calibration.temperature,
         "threshold": calibration.threshold,
-        "rejected": found.rejected / max(1, found.inputs),
+        "rejected": found.rejected,
         "calibration_error_before": _error(logits[labelled] / earlier, rows[labelled]),
         "calibration_error": _error(logits[labelled] / calibration.temperature, rows[labelled]),
         "negatives": len(classifier.negatives),
@@ -88,9 +120,13 @@ def calibrated(classifier: Classifier, reject_rate: float, session: int) -> tupl
 
 
 def unpooled(classifier: Classifier) -> list[str]:
-    """The names of the classes whose single example an export of the detector would reveal."""
+    """What an export of the detector would reveal a single input of: classes by name, and negatives in words."""
     classes = classifier.classes
-    return [classes.unique_name(row) for row in np.flatnonzero(classes.counts == 1)]
+    names = [classes.unique_name(row) for row in np.flatnonzero(classes.counts == 1)]
+    rows, counts = np.unique(classifier.negative_inputs()[1], return_counts=True)
+    for row in rows[counts == 1]:
+        names.append("the one negative" if row < 0 else f"the one negative of {classes.unique_name(row)}")
+    return names
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
@@ -135,8 +171,8 @@ def _fresh_logits(classifier: Classifier) -> tuple[np.ndarray, np.ndarray]:
 
 def _on_logits(calibration: Calibration, logits: np.ndarray, rows: np.ndarray) -> Calibration:
     """With the temperature, and the threshold that stock exports use, fitted where the inputs are enough."""
-    if len(rows) < FEWEST:
-        return calibration
+    if len(rows) < FEWEST or logits.shape[1] < 2:
+        return replace(calibration, temperature=1.0, threshold=0.0)
     labelled = rows >= 0
     rate = calibration.reject_rate
     temperature = fit_temperature(logits[labelled], rows[labelled]) if labelled.sum() >= FEWEST else 1.0
@@ -144,139 +180,336 @@ def _on_logits(calibration: Calibration, logits: np.ndarray, rows: np.ndarray) -
     return replace(calibration, temperature=temperature, threshold=threshold)
 
 
-class _Judgement(NamedTuple):
+class Judgement(NamedTuple):
     detector: AnchorDetector
-    inputs: int  # the known ones that set its thresholds
-    rejected: int  # of those
+    rejected: float  # the share of the known inputs that set its thresholds
+
+
+class _Cut(NamedTuple):
+    threshold: float
+    spread: float
+    supports: np.ndarray  # of the known inputs that set it
+
+
+def judgement(classifier: Classifier, calibration: Calibration | None, constants: Constants = USUAL) -> Judgement:
+    """The detector for the examples, held-out inputs and negatives of `classifier`, whose readout is fresh."""
+    assert classifier.readout is not None
+    rate = calibration.reject_rate if calibration else 0.0
+    examples, own = _with_own_inputs(classifier)
+    sample = _Sample.of(examples, classifier, constants)
+    detector = sample.in_metric(_unfitted(classifier, examples, constants))
+
+    vectors, rows = classifier.held_out_inputs()
+    if examples is not classifier.examples:  # those of the model's own classes have become anchors
+        vectors = vectors[rows >= _own_count(classifier)]
+    winners = classifier.best_rows(vectors) if len(vectors) else rows[:0]
+    supports = detector.by_anchors(rooted(vectors), winners)[0][winners >= own]
+    if len(supports) >= FEWEST and calibration:
+        supports = np.append(supports, _untried_supports(classifier, calibration, sample, detector, len(supports)))
+        cuts = [_held_out_cut(supports, rate or _USUAL_RATE, constants)]
+    else:
+        cuts = [sample.cut(detector, rate or _USUAL_RATE)]
+    least = [0.5, 0.0]
+    cuts.append(_Cut(0.0, 1.0, supports[:0]))
+    if own:
+        theirs = vectors[winners < own] if (rows < own).sum() >= FEWEST else classifier.head.references
+        detector, cuts[1] = _by_logits(classifier, calibration, replace(detector, own=own), theirs, constants)
+        # With no inputs of these classes, only the penalty for a negative can bring one so low.
+        least[1] = 0.5 if len(cuts[1].supports) else 1e-3 * bool(len(detector.negatives))
+
+    detector = replace(
+        detector,
+        thresholds=np.array([cut.threshold for cut in cuts], np.float32),
+        spreads=np.array([cut.spread for cut in cuts], np.float32),
+        least=np.array(least if rate else [0, 0], np.float32),
+    )
+    below = np.concatenate([cut.supports < cut.threshold for cut in cuts])
+    return Judgement(detector, float(below.mean()) if rate and len(below) else 0.0)
+
+
+def _own_count(classifier: Classifier) -> int:
+    return len(classifier.head.own.lengths) if classifier.spec.kind is AppendedHead else 0  # type: ignore[attr-defined]
+
+
+def _with_own_inputs(classifier: Classifier) -> tuple[Examples, int]:
+    """What the anchors are made from, and how many classes are judged by their logits instead.
+
+    References and held-out inputs stand as examples of a model's own classes, if each class has enough of them.
+    """
+    assert classifier.readout is not None
+    own = _own_count(classifier)
+    if not own or len(classifier.head.references) + len(classifier.held_out) < FEWEST_POOLED * own:
+        return classifier.examples, own
+    references = classifier.head.references
+    vectors, rows = classifier.held_out_inputs()
+    vectors = np.concatenate([vectors[rows < own], references])
+    rows = np.concatenate([rows[rows < own], classifier.readout(references)[:, :own].argmax(1)])
+    if np.bincount(rows, minlength=own).min() < FEWEST_POOLED:
+        return classifier.examples, own
+    unnamed = [""] * len(rows)
+    block = Block.of(vectors[:, None], classifier.classes.ids[rows], 0, digests=unnamed, ids=unnamed)
+    return classifier.examples.with_block(block), 0
+
+
+def _landmarks(classifier: Classifier) -> np.ndarray:
+    """Rooted points that stand for the examples which an old workspace summed up."""
+    if classifier.examples.pooled and not _own_count(classifier):
+        return rooted(classifier.head.landmarks())
+    return np.zeros((0, classifier.width or 0), np.float32)
+
+
+def _unfitted(classifier: Classifier, examples: Examples, constants: Constants) -> AnchorDetector:
+    """A detector with its anchors and negatives, whose metric and thresholds are yet to be set."""
+    none = np.zeros((0, classifier.width or 0), np.float32)
+    earlier = earlier_negatives = Anchors(none, np.zeros(0, np.int64))
+    last = classifier.detector
+    if isinstance(last, AnchorDetector) and len(last.centre) == classifier.width:
+        earlier = Anchors(last.anchors, last.anchor_keys[:, 0])
+        earlier_negatives = Anchors(last.negatives, last.negative_keys[:, 0])
+    known = anchors.pooled(examples, earlier, _MOST_GROUPS, _MOST_POOLED)
+    negatives = anchors.pooled(classifier.negatives, earlier_negatives, _MOST_NEGATIVE_GROUPS)
+    if len(landmarks := _landmarks(classifier)):
+        known = Anchors(np.concatenate([landmarks, known.means]), np.append([NO_KEY] * len(landmarks), known.keys))
+    numbers = {
+        "floor": _FLOOR,
+        "slack": constants.slack,
+        "penalty": constants.penalty,
+        "own_scale": 1.0,
+        "own_reach": -math.log(_REJECTED_REACH),
+        "thresholds": [0.0, 0.0],
+        "spreads": [1.0, 1.0],
+        "least": [0.0, 0.0],
+    }
+    return AnchorDetector(
+        centre=none.sum(0),
+        axes=none,
+        anchors=known.means,
+        anchor_keys=known.keys[:, None],
+        negatives=negatives.means,
+        negative_keys=negatives.keys[:, None],
+        negative_rows=classifier.classes.rows_of(negatives.class_ids),
+        own=0,
+        **{name: np.array(value, np.float32) for name, value in numbers.items()},
+    )
+
+
+class _LeftOut(NamedTuple):
+    rows: np.ndarray
+    supports: np.ndarray  # each from a detector that lacks the example
+    distances: np.ndarray  # to the nearest anchor, whatever the negatives
+    view_distances: np.ndarray  # likewise, of the examples' varied views
 
 
 @dataclass(frozen=True)
-class _Anchors:
-    views: np.ndarray  # (inputs, views, width), rooted
-    rows: np.ndarray
-    landmarks: np.ndarray  # (count, width), rooted; they stand for examples that are pooled
-    negatives: np.ndarray  # (count, width), rooted
+class _Sample:
+    """Some examples of some classes. A class's examples come together, and alike ones next to each other."""
 
-    def detector(self) -> AnchorDetector:
-        """One that takes every input for known, and whose thresholds are yet to be set."""
-        points = self.views.mean(1)
-        _, places, counts = np.unique(self.rows, return_inverse=True, return_counts=True)
-        means = summed_into(places, len(counts), points) / counts[:, None].astype(np.float32)
-        summaries = np.concatenate([means, self.landmarks])
-        centre = _PULL * summaries.sum(0) / max(1, len(summaries))
-        kept = spread_over_classes(self.rows, _MOST_ANCHORS)
-        plain = self.views[kept, 0] if self.views.shape[1] > 1 else points[:0]
-        anchors = rounded(np.concatenate([summaries, points[kept], plain]))
-        axes = self._axes(means[places])
+    views: np.ndarray  # (examples, views, width), rooted
+    points: np.ndarray  # (examples, width)
+    rows: np.ndarray  # the class of each
+    groups: np.ndarray  # the anchor of each, in ascending order
+    folds: np.ndarray  # which fold leaves each out, or −1 for the only example of a class
+    landmarks: np.ndarray
+    constants: Constants
 
-        def lengths(points: np.ndarray) -> np.ndarray:
-            offsets = points - centre
-            return np.sqrt((np.square(offsets).sum(1) - np.square(offsets @ axes.T).sum(1)).clip(min=1e-12))
-
-        numbers = {"floor": 1e-3, "slack": _SLACK, "own_scale": 1.0, "own_reach": 10.0}
-        pairs = {"thresholds": [0.0, 0.0], "spreads": [1.0, 1.0], "least": [0.0, 0.0]}
-        return AnchorDetector(
-            centre=centre,
-            axes=axes,
-            anchors=anchors,
-            anchor_lengths=lengths(anchors),
-            negatives=self.negatives,
-            negative_lengths=lengths(self.negatives),
-            own=0,
-            **{name: np.array(value, np.float32) for name, value in (numbers | pairs).items()},
+    @classmethod
+    def of(cls, examples: Examples, classifier: Classifier, constants: Constants) -> Self:
+        landmarks = _landmarks(classifier)
+        class_ids = anchors.sampled_classes(examples, _SAMPLED_CLASSES)
+        if not len(class_ids):
+            empty = np.zeros(0, np.int64)
+            return cls(landmarks[:0, None], landmarks[:0], empty, empty, empty, landmarks, constants)
+        classes = anchors.places_by_class(examples, class_ids, min(_MOST_POOLED, _SAMPLED_EXAMPLES // len(class_ids)))
+        sizes = [len(places) for places in classes]
+        views = rooted(examples.views(np.concatenate(classes)))
+        points = anchors.points_of(views)
+        members = np.split(np.arange(len(points)), np.cumsum(sizes)[:-1])
+        groups = [some[group] for some in members for group in anchors.grouped(points[some], _MOST_GROUPS)]
+        order = np.concatenate(groups)
+        # A fold is a stretch of alike examples, so that an example's near copies leave with it.
+        folds = [np.arange(size) * min(size, _FOLDS) // size if size > 1 else [-1] for size in sizes]
+        return cls(
+            views=views[order],
+            points=points[order],
+            rows=np.repeat(classifier.classes.rows_of(class_ids), sizes),
+            groups=np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
+            folds=np.concatenate(folds),
+            landmarks=landmarks,
+            constants=constants,
         )
 
-    def left_out(self, wanted: int) -> np.ndarray:
-        """The support of up to `wanted` inputs, each from anchors that lack it."""
-        supports = [np.zeros(0, np.float32)]
-        ranks = ranks_in_class(self.rows)
-        able = np.bincount(self.rows)[self.rows] > 1
+    def in_metric(self, detector: AnchorDetector) -> AnchorDetector:
+        """`detector` with the centre and the axes that these examples give."""
+        means, sizes = _run_means(self.points, self.rows)
+        summaries = np.concatenate([means, self.landmarks])
+        centre = self.constants.pull * summaries.sum(0) / max(1, len(summaries))
+        # The mean and the one axis of a class of two would give both of its examples away.
+        able = np.flatnonzero(np.repeat(sizes >= FEWEST_POOLED, sizes))
+        if not len(able):
+            return replace(detector, centre=centre, axes=self.points[:0])
+        views = self.views.shape[1]
+        picks = np.linspace(0, len(able) * views - 1, min(len(able) * views, _MOST_DEVIATIONS)).astype(np.int64)
+        inputs = able[picks // views]
+        deviations = self.views[inputs, (picks + inputs) % views] - np.repeat(means, sizes, axis=0)[inputs]
+        return replace(detector, centre=centre, axes=_axes(deviations, self.constants.within))
+
+    def left_out(self, detector: AnchorDetector) -> _LeftOut:
+        """How each example would be judged if it had not been taught."""
+        parts = [(self.rows[:0], *[np.zeros(0)] * 3)]
+        for held, judge in self._folds(detector):
+            plain = self.views[held, 0]
+            supports = judge.by_anchors(plain, self.rows[held])[0]
+            varied = self.views[held, 1:]
+            # An input with fewer views than another has its plain one repeated.
+            varied = varied[(varied != plain[:, None]).any(2)][:_MOST_LEFT_OUT]
+            parts.append((self.rows[held], supports, _distances(judge, plain), _distances(judge, varied)))
+        return _LeftOut(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+    def cut(self, detector: AnchorDetector, rate: float) -> _Cut:
+        """The threshold for when there are no held-out inputs."""
+        constants = self.constants
+        if not len(detector.anchors):
+            return _Cut(0.0, _USUAL_SPREAD, np.zeros(0))
+        left = self.left_out(detector)
+        judge = self._anchored(detector)
+        gap = self._gap(judge)
+        widest = self._chance(judge) - constants.below_chance
+        narrowest = constants.gap_share * (gap or _USUAL_GAP)
+        if len(left.view_distances):
+            narrowest = max(narrowest, min(widest, float(np.median(left.view_distances))))
+        tightest = _by_shape(narrowest / constants.reach, narrowest, rate)
+        if not len(left.supports):
+            radius = max(narrowest, min(widest, gap or math.inf))
+            return _by_shape(radius / constants.reach, radius, rate)
+
+        # Examples this near to their class are frames of a burst, and say nothing of how far the class reaches.
+        supports = left.supports[left.distances > _BURST * narrowest]
+        # An upper quantile follows the wider classes, and one wrong photo hardly moves it.
+        typical = float(np.quantile(np.append(np.exp(-supports), narrowest / constants.reach), _TYPICAL))
+        if len(supports) >= FEWEST:  # enough to show that the classes really are that wide
+            widest = max(widest, _LEAST_REACH * typical)
+        radius = max(narrowest, min(widest, constants.reach * typical))
+        usual = _by_shape(radius / constants.reach, radius, rate)
+        threshold = usual.threshold
+        if (beyond := rate * len(supports)) > _FEWEST_BEYOND:  # their own tail counts for more as it fills
+            trust = (1 - _FEWEST_BEYOND / beyond) * len(supports) / (len(supports) + 30)
+            threshold += trust * (min(_quantile(supports, rate), tightest.threshold) - threshold)
+        return _Cut(threshold, usual.spread, left.supports)
+
+    def _folds(self, detector: AnchorDetector) -> Iterator[tuple[np.ndarray, AnchorDetector]]:
         for fold in range(_FOLDS):
-            held = np.flatnonzero(able & (ranks % _FOLDS == fold))[:wanted]
-            if len(held):
-                rest = replace(self, views=np.delete(self.views, held, 0), rows=np.delete(self.rows, held))
-                plain = self.views[held, 0]
-                supports.append(rest.detector().by_anchors(plain * np.abs(plain))[0])
-                wanted -= len(held)
-        return np.concatenate(supports)
+            held = self.folds == fold
+            if held.any():
+                kept = {name: getattr(self, name)[~held] for name in ("views", "points", "rows", "groups", "folds")}
+                rest = replace(self, **kept)
+                yield held, rest._anchored(rest.in_metric(detector))
 
-    def _axes(self, means: np.ndarray) -> np.ndarray:
-        """A, such that I − AᵀA inverts I + within × covariance along the covariance's main axes."""
-        count, views, width = self.views.shape
-        if not count:
-            return means
-        picks = np.arange(min(count * views, _MOST_DEVIATIONS))
-        inputs = picks % count
-        deviations = self.views[inputs, (picks // count + inputs) % views] - means[inputs]
-        energy = float(np.square(deviations).sum()) + 1e-6 * len(deviations)
-        values, vectors = np.linalg.eigh((deviations @ deviations.T).astype(np.float64))
-        dropped = max(values[-_MOST_AXES - 1], 0) if len(values) > _MOST_AXES else 0
-        values = values[-_MOST_AXES:].clip(min=1e-6 * energy)
-        weights = (values - dropped).clip(min=0) * (_WITHIN * width / energy)
-        scaled = vectors[:, -_MOST_AXES:] * np.sqrt(weights / (1 + weights) / values)
-        return scaled.T.astype(np.float32) @ deviations
+    def _anchored(self, detector: AnchorDetector) -> AnchorDetector:
+        """`detector` with the anchors of these examples alone."""
+        return replace(detector, anchors=np.concatenate([_run_means(self.points, self.groups)[0], self.landmarks]))
+
+    def _chance(self, judge: AnchorDetector) -> float:
+        """The distance of an input that has nothing in common with the examples: one with its features shuffled."""
+        points = self.views[:, 0] if len(self.views) else self.landmarks
+        dice = np.random.RandomState(0)  # a stream that NumPy keeps fixed
+        shuffled = [dice.permutation(points[index]) for index in np.linspace(0, len(points) - 1, 32).astype(int)]
+        return float(np.median(_distances(judge, np.stack(shuffled))))
+
+    def _gap(self, judge: AnchorDetector) -> float | None:
+        """The typical distance from an example to an anchor of another class, if there is another."""
+        anchor_rows = self.rows[np.unique(self.groups, return_index=True)[1]]
+        other = self.rows[:, None] != np.append(anchor_rows, [-1] * len(self.landmarks))
+        if not other.any():
+            return None
+        return max(_FLOOR, 1 - float(np.median(judge.cosines(self.views[:, 0])[other])))
 
 
-def _judgement(classifier: Classifier, calibration: Calibration | None) -> _Judgement:
+def _run_means(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the size of each run of equal labels."""
+    if not len(labels):
+        return points, labels
+    starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
+    sizes = np.diff(np.append(starts, len(labels)))
+    return np.add.reduceat(points, starts) / sizes[:, None].astype(np.float32), sizes
+
+
+def _distances(detector: AnchorDetector, points: np.ndarray) -> np.ndarray:
+    return (1 - detector.cosines(points).max(1)).clip(min=0) + _FLOOR
+
+
+def _axes(deviations: np.ndarray, within: float) -> np.ndarray:
+    """A, such that I − AᵀA inverts I + within × covariance along the covariance's main axes."""
+    energy = float(np.square(deviations).sum()) + 1e-6 * len(deviations)  # identical inputs vary by rounding
+    values, vectors = np.linalg.eigh((deviations @ deviations.T).astype(np.float64))
+    # Taking off the largest value that is dropped keeps the metric from jumping when two change places.
+    dropped = max(values[-_MOST_AXES - 1], 0) if len(values) > _MOST_AXES else 0
+    values = values[-_MOST_AXES:].clip(min=1e-6 * energy)
+    weights = (values - dropped).clip(min=0) * (within * deviations.shape[1] / energy)
+    scaled = vectors[:, -_MOST_AXES:] * np.sqrt(weights / (1 + weights) / values)
+    return rounded(scaled.T.astype(np.float32) @ deviations)
+
+
+def _untried_supports(
+    classifier: Classifier, calibration: Calibration, sample: _Sample, detector: AnchorDetector, held_out: int
+) -> np.ndarray:
+    """Of left-out examples of classes that no held-out input stands for, in proportion to those `held_out`."""
+    classes = classifier.classes
+    tried = np.unique(classifier.held_out_inputs()[1])
+    untried = np.array([entry.session > calibration.session for entry in classes.entries])
+    untried[: _own_count(classifier)] = True
+    tried = tried[~untried[tried]]
+    if not untried[sample.rows].any():
+        return np.zeros(0)
+    left = sample.left_out(detector)
+    supports = np.sort(left.supports[untried[left.rows]])
+    count = round(held_out * untried[classes.counts > 0].sum() / max(1, len(tried))) if len(supports) else 0
+    return supports[((np.arange(count) + 0.5) * len(supports) / max(1, count)).astype(np.int64)]
+
+
+def _by_logits(
+    classifier: Classifier,
+    calibration: Calibration | None,
+    detector: AnchorDetector,
+    theirs: np.ndarray,
+    constants: Constants,
+) -> tuple[AnchorDetector, _Cut]:
+    """For a model's own classes, where `theirs` are known inputs of them, if there are any."""
     head = classifier.head
-    readout = classifier.readout
-    assert readout is not None
-    none = np.zeros((0, head.width), np.float32)
-    places = classifier.examples.shuffled
-    views = classifier.examples.views(places) if len(places) else none[:, None]
-    own = sum(entry.builtin for entry in classifier.classes.entries)
-    pooled = not own and classifier.classes.counts.sum() > len(places)
-    negatives, excluded = classifier.negative_inputs()
-    anchors = _Anchors(
-        views=rooted(views),
-        rows=classifier.labels(places),
-        landmarks=rooted(head.landmarks()) if pooled else none,
-        negatives=rooted(negatives[excluded < 0][:MOST_NEGATIVES]),
-    )
-    detector = anchors.detector()
-    vectors, rows = classifier.held_out_inputs()
-    supports = [detector.by_anchors(vectors)[0], np.zeros(0)]
-    usual = [math.log(2), 0.0]
-    if own and isinstance(head, AppendedHead):
-        temperature = calibration.temperature if calibration else 1.0
-        scale = np.array(temperature / head.own.lengths.mean(), np.float32)
-        detector = replace(detector, own=own, own_scale=scale)
-        wins = readout(vectors).argmax(1) < own
-        theirs = vectors[wins] if (rows < own).sum() >= FEWEST else head.references[:_MOST_REFERENCES]
-        to_negative = detector.by_anchors(theirs)[1]
-        if len(anchors.negatives) and len(theirs):
-            detector = replace(detector, own_reach=np.array(np.median(to_negative), np.float32))
-        supports = [supports[0][~wins], detector.by_logits(theirs, readout(theirs) / temperature, to_negative)]
-        usual[1] = math.log(2 * math.log(own) / head.width) / 2  # the best cosine of so many rows, by chance
-    if len(supports[0]) < FEWEST:
-        supports[0] = anchors.left_out(_MOST_LEFT_OUT if calibration else _MOST_LEFT_OUT // 4)
-    return _with_thresholds(detector, supports, usual, calibration.reject_rate if calibration else 0.0)
+    assert isinstance(head, AppendedHead)
+    temperature = calibration.temperature if calibration else 1.0
+    detector = replace(detector, own_scale=np.array(temperature / head.own.lengths.mean(), np.float32))
+    if len(theirs) < FEWEST:
+        by_chance = math.sqrt(2 * math.log(max(2, detector.own)) / head.width)  # the best cosine of so many rows
+        return detector, _Cut(math.log(by_chance), _USUAL_SPREAD, np.zeros(0))
+    theirs = theirs[:_MOST_REFERENCES]
+    logits = head.logits(theirs) / temperature
+    to_negative = detector.by_anchors(rooted(theirs), logits.argmax(1))[1]
+    reach = max(float(np.quantile(to_negative, 0.9)), 0.0)
+    detector = replace(detector, own_reach=np.array(reach, np.float32))
+    rate = calibration.reject_rate if calibration else 0.0
+    return detector, _held_out_cut(detector.by_logits(theirs, logits, to_negative), rate or _USUAL_RATE, constants)
 
 
-def _with_thresholds(
-    detector: AnchorDetector, supports: list[np.ndarray], usual: list[float], rate: float
-) -> _Judgement:
-    """Where known inputs are too few to show a tail, nothing is rejected."""
-    thresholds = np.array(usual, np.float32)
-    spreads = np.full(2, _USUAL_SPREAD, np.float32)
-    least = np.zeros(2, np.float32)
-    count = 0
-    rejected = 0
-    for side, support in enumerate(supports):
-        if len(support) > 2:
-            spreads[side] = max(0.55 * float(np.ptp(np.quantile(support, [0.25, 0.75]))), _USUAL_SPREAD / 2)
-            thresholds[side] = _cut(support, rate or _USUAL_RATE, float(spreads[side]))
-        if len(support) >= FEWEST:
-            count += len(support)
-            least[side] = 0.5 if rate else 0.0
-            rejected += int((support < thresholds[side]).sum()) if rate else 0
-    return _Judgement(replace(detector, thresholds=thresholds, spreads=spreads, least=least), count, rejected)
+def _held_out_cut(supports: np.ndarray, rate: float, constants: Constants) -> _Cut:
+    """The quantile itself, unless so few inputs lie beyond it that one wrong photo would decide it."""
+    distances = np.exp(-supports.astype(np.float64))
+    radius = constants.reach * float(np.quantile(distances, _TYPICAL))
+    if _USUAL_RATE * (len(supports) + 1) >= _FEWEST_BEYOND:
+        radius = math.exp(-_quantile(supports, _USUAL_RATE))
+    usual = _by_shape(float(np.median(distances)), radius, rate)
+    threshold = _quantile(supports, rate) if rate * (len(supports) + 1) >= _FEWEST_BEYOND else usual.threshold
+    return _Cut(threshold, usual.spread, supports)
 
 
-def _cut(support: np.ndarray, rate: float, spread: float) -> float:
+def _by_shape(median: float, radius: float, rate: float) -> _Cut:
+    """For distances that are log-normal, with this median, and one in twenty beyond `radius`."""
+    span = math.log(radius / median)
+    threshold = -math.log(median) - span * float(ndtri(rate) / ndtri(_USUAL_RATE))
+    spread = max(span / math.log(9), _USUAL_SPREAD / 2)  # so that the median has a familiarity of 0.9
+    return _Cut(threshold - 1e-4, spread, np.zeros(0))
+
+
+def _quantile(supports: np.ndarray, rate: float) -> float:
     """The value that a fresh input falls below with chance `rate`: the k-th of n does with chance k / (n + 1)."""
-    rank = rate * (len(support) + 1)
-    if rank < 1:  # past the lowest one, the tail is taken to be logistic
-        return float(support.min()) + spread * math.log(rank)
     # A little under, so that inputs which are all alike are not all on the line.
-    return float(np.quantile(support, min(1.0, (rank - 1) / (len(support) - 1)))) - 1e-4
+    return float(np.quantile(supports, rate, method="weibull")) - 1e-4
