@@ -133,7 +133,7 @@ def test_a_live_model_is_copied_into_float32_eval_mode(tmp_path, dress):
 def test_a_headless_checkpoint_needs_base_classes():
     assert len(Editor.create(tiny_timm(num_classes=0), base=photos(BASE, 2), image_size=32).classes()) == 3
     for model in (tiny_timm(num_classes=0), build("Dinov2Model")[0]):
-        with pytest.raises(WarpeditError, match="--base"):
+        with pytest.raises(WarpeditError, match="no trained classes"):
             Editor.create(model)
 
 

@@ -102,9 +102,9 @@ def test_safetensors_the_old_format_and_a_dict_do_too(tmp_path, model):
 def test_names_come_from_the_checkpoint_or_are_asked_for(tmp_path, model, caplog):
     content = {"model": model.state_dict(), "class_to_idx": {"007": 2, "cup": 0, "Café": 1}}
     assert load(tmp_path, content).labels == NAMES
-    assert "--labels" not in caplog.text
+    assert "`labels`" not in caplog.text
     assert load(tmp_path, model.state_dict()).labels == ["LABEL_0", "LABEL_1", "LABEL_2"]
-    assert "--labels" in caplog.text
+    assert "`labels`" in caplog.text
 
 
 def test_a_checkpoint_without_a_head_has_no_classes(tmp_path, model, caplog):
@@ -167,7 +167,7 @@ def test_files_that_are_no_checkpoint_are_refused_by_cause(tmp_path, model):
     }.items():
         with pytest.raises(WarpeditError, match=message):
             load_backbone("test_resnet", weights=tmp_path / name)
-    with pytest.raises(WarpeditError, match="as --weights"):
+    with pytest.raises(WarpeditError, match="as `weights`"):
         load_backbone(str(tmp_path / "whole.pth"))
 
 

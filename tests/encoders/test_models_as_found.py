@@ -114,7 +114,7 @@ def test_a_multi_label_checkpoint_lends_only_its_features(tmp_path):
     model.config.problem_type = "multi_label_classification"
     model.save_pretrained(tmp_path)
     for source in (model, tmp_path):
-        with pytest.raises(WarpeditError, match=r"multi-label.*--base"):
+        with pytest.raises(WarpeditError, match=r"multi-label.*`base`"):
             Editor.create(source)
     assert len(Editor.create(tmp_path, base=photos(BASE, 2), tune="none").classes()) == 3
 

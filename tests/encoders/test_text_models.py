@@ -132,7 +132,7 @@ def test_what_is_not_text_is_refused(encoder, tmp_path):
     for item, message in {" \n": "blank", b"bytes": "reads text"}.items():
         with pytest.raises(WarpeditError, match=message):
             encoder.prepare(item)
-    with pytest.raises(WarpeditError, match="no use for image_size"):
+    with pytest.raises(WarpeditError, match="no use for `image_size`"):
         load_backbone(tiny.tiny_encoder(tmp_path), image_size=32)
 
 
@@ -171,3 +171,14 @@ def test_an_encoder_learns_saves_and_exports_through_the_editor(tmp_path, name):
     for answer, row in zip(editor.predict(TEXTS), stock.tolist(), strict=True):
         expected = dict(zip(["card", "refund", "weather"], row, strict=True))
         assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("prompt", ["", "query: "])
+def test_a_sentence_of_unknown_tokens_is_named(tmp_path, caplog, prompt):
+    backbone = load_backbone(tiny.tiny_sentence_model(tmp_path, prompt=prompt))
+    for sentence in ("my card is lost!", "my card is pilfered", "?"):
+        backbone.prepare(sentence)
+    assert "does not know" not in caplog.text
+    for sentence in ("ขอเงินคืน", "🙂 🙃 ?", "my zzz qqq"):
+        backbone.prepare(sentence)
+        assert f"does not know the words of {sentence!r}" in caplog.messages[-1]

@@ -46,5 +46,6 @@ def _shifted(image: Image.Image, draw: random.Random) -> Image.Image:
     """Moved by up to an eighth of its short side, with its edges reflected into the gap."""
     reach = min(image.size) // 8
     padded = np.pad(np.asarray(image), ((reach, reach), (reach, reach), (0, 0)), "reflect")
-    left, top = draw.randint(0, 2 * reach), draw.randint(0, 2 * reach)
+    left = draw.randint(0, 2 * reach)
+    top = draw.randint(0, 2 * reach)
     return Image.fromarray(padded[top : top + image.height, left : left + image.width])

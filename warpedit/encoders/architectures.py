@@ -10,7 +10,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
 from warpedit.encoders.backbone import Backbone, write_json
-from warpedit.encoders.labels import numbered
+from warpedit.encoders.checkpoints import numbered
 from warpedit.encoders.pixels import Pixels, Preprocessing
 from warpedit.limits import MAX_CLASSES
 

@@ -2,21 +2,30 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from warpedit.encoders.taps import listening, tap
 from warpedit.errors import WarpeditError
 from warpedit.runtime import device_of
 
-if TYPE_CHECKING:
-    from warpedit.encoders.text_towers import TextTower
+_INPUTS: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("tapped_inputs", default=None)
+
+
+class NameReader(Protocol):
+    """Turns class names into directions among a model's features. `packed` gives its stored form."""
+
+    packed: Callable[[], bytes]
+
+    def __call__(self, names: Sequence[str]) -> Tensor: ...
 
 
 class Backbone(nn.Module, ABC):
@@ -29,7 +38,7 @@ class Backbone(nn.Module, ABC):
     library: ClassVar[str]
     kind: ClassVar[str] = "image"  # of its inputs: "image" or "text"
     unfit_head: str | None = None  # what the model's own head is for, if not for choosing one class
-    text_tower: "TextTower | None" = None  # reads class names; it is no part of the model, or of an export
+    text_tower: NameReader | None = None  # it is no part of the model, or of an export
 
     def __init__(self, model: nn.Module, classifiers: list[str], labels: list[str] | None) -> None:
         super().__init__()
@@ -60,7 +69,7 @@ class Backbone(nn.Module, ABC):
         if self.unfit_head:
             raise WarpeditError(
                 f"This checkpoint is {self.unfit_head}, and warpedit gives each input one class, so its own classes "
-                "cannot be kept. Give --base DATA to build a new head on its features."
+                "cannot be kept. Give `base` to build a new head on its features."
             )
         layers = self.classifier_layers()
         weight = torch.cat([layer.weight.detach().flatten(1) for layer in layers], dim=1) / len(layers)
@@ -94,7 +103,7 @@ class Backbone(nn.Module, ABC):
                 return direction
         raise WarpeditError(
             f"The last layer of {type(self.model).__name__} has no bias, and the added classes need one. "
-            "Export with --format onnx."
+            'Export with `format="onnx"`.'
         )
 
     def plain_state(self) -> dict[str, Tensor]:
@@ -181,3 +190,41 @@ def last_linear(root: nn.Module, part: nn.Module) -> str | None:
     """The name in `root` of the last linear layer within `part`."""
     layers = [module for module in part.modules() if isinstance(module, (nn.Linear, nn.Conv2d))]
     return next((name for name, module in root.named_modules() if layers and module is layers[-1]), None)
+
+
+class _Tapped(nn.Module):
+    """Reports its input to the thread that listens, where a hook would have to change the model while it runs."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if (seen := _INPUTS.get()) is not None:
+            seen[self] = inputs
+        return super().forward(inputs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find a class that was made at run time
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+
+@cache
+def _tapped(kind: type) -> type:
+    return type(kind.__name__, (_Tapped, kind), {})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_tapped(kind))
+
+
+def tap(layer: nn.Module) -> None:
+    """Make `layer` report to `listening`. Its name, its tensors and its output stay as they are."""
+    if not isinstance(layer, _Tapped):
+        layer.__class__ = _tapped(cast(type, type(layer)))
+
+
+@contextmanager
+def listening() -> Iterator[dict[nn.Module, Tensor]]:
+    """The input of each tapped layer that this thread runs."""
+    seen: dict[nn.Module, Tensor] = {}
+    token = _INPUTS.set(seen)
+    try:
+        yield seen
+    finally:
+        _INPUTS.reset(token)

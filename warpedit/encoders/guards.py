@@ -1,5 +1,6 @@
-"""Checks on a model description that may come from a stranger's workspace."""
+"""Checks on a description that may be a stranger's, and that a stock model can stand in for a live one."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,10 @@ from warpedit.errors import WarpeditError
 
 _LARGEST_SETTING = 1_000_000
 _TOO_LARGE = "The model's settings describe a far larger model than its weights hold."
+NO_REBUILD = (
+    "It cannot be rebuilt from its architecture's name, so no export of it would load. For a model "
+    "made with extra arguments, pass them as model_args={...}"
+)
 
 
 def check_numbers(settings: Any, most: float = _LARGEST_SETTING) -> None:
@@ -47,3 +52,24 @@ class _AtMost(TorchFunctionMode):
         if self.left < 0:
             raise WarpeditError(_TOO_LARGE)
         return func(*args, **(kwargs or {}))
+
+
+def private_copy(model: nn.Module) -> Any:
+    return copy.deepcopy(model).cpu().float().eval()
+
+
+def close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-3 * b.abs().max())
+
+
+@torch.no_grad()
+def check_same(live: nn.Module, stock: nn.Module, *inputs: Any, **named: Any) -> None:
+    """Refuse `live` unless it answers with the logits of `stock`, or with their softmax."""
+    outputs = (model(*inputs, **named) for model in (private_copy(live), stock.eval()))
+    theirs, ours = (getattr(output, "logits", output) for output in outputs)
+    theirs = theirs[0] if isinstance(theirs, tuple) else theirs
+    if any(close(one, theirs) for one in (ours, ours.log_softmax(1), ours.softmax(1))):
+        return
+    if close(ours.sigmoid(), theirs):
+        raise WarpeditError("The model ends in a sigmoid, so it is multi-label. warpedit gives each input one class.")
+    raise WarpeditError(f"{NO_REBUILD}.")

@@ -4,29 +4,40 @@ import copy
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from importlib import import_module
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
 
-from warpedit.encoders import registry
 from warpedit.encoders.backbone import Backbone
-from warpedit.encoders.checkpoints import Checkpoint, read_checkpoint
-from warpedit.encoders.fitting import Mismatch
-from warpedit.encoders.labels import by_index, numbered
-from warpedit.encoders.live import NO_REBUILD, close, unwrapped
-from warpedit.encoders.options import Options
+from warpedit.encoders.checkpoints import Checkpoint, Mismatch, by_index, numbered, read_checkpoint
+from warpedit.encoders.guards import NO_REBUILD, close, private_copy
 from warpedit.encoders.pixels import Overrides
-from warpedit.encoders.sources import Source, hub_id, licence, locate
+from warpedit.encoders.sources import LIBRARIES, Options, Source, hub_id, licence, locate
 from warpedit.encoders.text import TEXT_HEADS, VISION_KEYS, reads_text
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_IMAGE_SIZE
+from warpedit.runtime import uncompiled
 
 __all__ = ["hub_id", "licence", "load_backbone", "read_stock", "unpack"]
 
 logger = logging.getLogger(__name__)
 
 _NOT_ONE_CLASS = {"multi_label_classification": "multi-label", "regression": "for regression"}
+
+
+class Library(Protocol):
+    """What a file `<library>_models.py` defines, beside a `Backbone` whose `library` is its name."""
+
+    def from_source(self, source: Source, options: Options) -> Backbone:
+        """Load a name, a folder or a Hub repo."""
+
+    def from_module(self, model: Any, options: Options) -> Backbone:
+        """Copy a live model, and leave it as it is."""
+
+    def unpack(self, description: dict[str, Any], weights: bytes) -> Backbone:
+        """The inverse of `Backbone.pack`. The description may come from a stranger."""
 
 
 def load_backbone(
@@ -39,22 +50,34 @@ def load_backbone(
     model_args: dict[str, Any] | None = None,
     preprocessing: Mapping[str, Any] | None = None,
 ) -> Backbone:
-    """A private float32 copy of `model`, checked to survive saving, loading and a change of head."""
+    """A private float32 copy of `model`, checked to survive saving, loading and a change of head.
+
+    Args:
+        model: A Hub id, a folder, an architecture's name or a live module.
+        weights: A checkpoint file or a state dict for that architecture.
+        labels: The names of the model's classes, in the order of its outputs.
+        image_size: The side of the input in pixels, if not the model's own.
+        processor: The image processor or tokenizer of a transformers model that was not loaded from files.
+        model_args: Unusual constructor arguments of a timm or torchvision model.
+        preprocessing: Any of `mean`, `std`, `crop` and `interpolation`, in place of the model's own.
+    """
     if image_size is not None and not 8 <= image_size <= MAX_IMAGE_SIZE:
         raise WarpeditError(f"The image size is {image_size}. It must be from 8 to {MAX_IMAGE_SIZE} pixels.")
-    overrides, live = Overrides.parse(preprocessing), isinstance(model, nn.Module)
+    overrides = Overrides.parse(preprocessing)
+    live = isinstance(model, nn.Module)
     checkpoint = None if weights is None else read_checkpoint(weights)
     options = Options(checkpoint, image_size, processor, dict(model_args or {}), overrides)
     try:
         if live:
-            module = unwrapped(model)
+            module = _unwrapped(model)
             problem = getattr(getattr(module, "config", None), "problem_type", None)
             backbone = _from_module(module, options)
         else:
             source = locate(model)
-            backbone, problem = _from_source(source, options), source.config.get("problem_type")
+            backbone = _from_source(source, options)
+            problem = source.config.get("problem_type")
             if (source.place == "hub" or not checkpoint) and (repo := hub_id(model)):
-                Source(repo, "hub", source.revision).card()
+                _fetch_card(Source(repo, "hub", source.revision))
         _name_classes(backbone, labels, checkpoint)
         backbone = _checked(backbone)
     except WarpeditError:
@@ -65,8 +88,8 @@ def load_backbone(
     backbone.unfit_head = _NOT_ONE_CLASS.get(problem or "")
     if backbone.kind == "image" and (checkpoint or (live and backbone.library == "torchvision")):
         logger.info(
-            "The weights do not say how photos were prepared. Assuming %s. If training differed, set --image-size, "
-            "--crop, --interpolation, --mean and --std.",
+            "The weights do not say how photos were prepared. Assuming %s. If training differed, set `image_size`, "
+            "and the preprocessing's `crop`, `interpolation`, `mean` and `std`.",
             backbone.preprocessing_in_words(),
         )
     return backbone
@@ -75,7 +98,7 @@ def load_backbone(
 def unpack(library: str, description: dict[str, Any], weights: bytes) -> Backbone:
     """The inverse of `Backbone.pack`."""
     try:
-        return _fastest_layout(registry.library(library).unpack(description, weights))
+        return _fastest_layout(_library(library).unpack(description, weights))
     except WarpeditError:
         raise
     except Exception as error:
@@ -87,24 +110,44 @@ def read_stock(source: str | os.PathLike[str], image_size: int | None = None) ->
     return _from_source(locate(source), Options(image_size=image_size))
 
 
+def _library(name: str) -> Library:
+    """It is imported only when it is first needed."""
+    if name not in LIBRARIES:
+        raise WarpeditError(f"This warpedit has no model library {name!r}, only {', '.join(LIBRARIES)}. Upgrade it.")
+    return cast(Library, import_module(f"warpedit.encoders.{name.replace('-', '_')}_models"))
+
+
+def _library_of(model: object) -> str | None:
+    """The library that defines the class of `model`, or a base of it."""
+    packages = (kind.__module__.partition(".")[0].replace("_", "-") for kind in type(model).__mro__)
+    return next((package for package in packages if package in LIBRARIES), None)
+
+
+def _fetch_card(source: Source) -> None:
+    try:
+        source.card()
+    except Exception:  # the client and the network each raise their own, and the model works without it
+        logger.info("The card of %s cannot be fetched, so exports will not state its licence.", source.name)
+
+
 def _from_source(source: Source, options: Options) -> Backbone:
     config = source.config
     if name := source.library or config.get("library"):
-        return registry.library(name).from_source(source, options)
+        return _library(name).from_source(source, options)
     if source.place == "library":
         return _from_architecture(source, options)
     if "architecture" in config:
-        return registry.library("timm").from_source(source, options)
+        return _library("timm").from_source(source, options)
     if _is_encoder(config, options) or (
         not {"vocab_size", *VISION_KEYS} & config.keys() and source.file("modules.json")
     ):
-        return registry.library("sentence-transformers").from_source(source, options)
+        return _library("sentence-transformers").from_source(source, options)
     if not config and source.file("adapter_config.json"):
-        from warpedit.encoders.adapters import with_adapter
+        from warpedit.encoders.transformers_models import with_adapter
 
-        return _from_module(unwrapped(with_adapter(source)), options)
+        return _from_module(_unwrapped(with_adapter(source)), options)
     source.needed("config.json")
-    return registry.library("transformers").from_source(source, options)
+    return _library("transformers").from_source(source, options)
 
 
 def _from_architecture(source: Source, options: Options) -> Backbone:
@@ -117,7 +160,7 @@ def _from_architecture(source: Source, options: Options) -> Backbone:
     for name, known in (("timm", timm.is_model(source.name)), ("torchvision", in_torchvision and options.weights)):
         try:
             if known:
-                return registry.library(name).from_source(source, options)
+                return _library(name).from_source(source, options)
         except Mismatch as fault:
             faults.append(fault)
     if faults:
@@ -128,9 +171,10 @@ def _from_architecture(source: Source, options: Options) -> Backbone:
 
 def _from_module(model: Any, options: Options) -> Backbone:
     if hasattr(model, "timm_model"):  # transformers' wrapper
-        labels, model = model.config.id2label, copy.copy(model.timm_model)
+        labels = model.config.id2label
+        model = copy.copy(model.timm_model)
         model.pretrained_cfg = model.pretrained_cfg | {"label_names": labels}
-    name = "timm" if hasattr(model, "pretrained_cfg") else registry.owner(model)
+    name = "timm" if hasattr(model, "pretrained_cfg") else _library_of(model)
     if name is None:
         raise WarpeditError(
             f"{type(model).__name__} is neither a timm nor a torchvision, transformers or sentence-transformers "
@@ -139,7 +183,37 @@ def _from_module(model: Any, options: Options) -> Backbone:
         )
     if name == "transformers" and _is_encoder(model.config.to_dict() | _architectures(model), options):
         name = "sentence-transformers"
-    return registry.library(name).from_module(model, options)
+    return _library(name).from_module(model, options)
+
+
+def _unwrapped(model: Any) -> Any:
+    """The model inside compiled, parallel and PEFT wrappers. Adapters are merged into a copy."""
+    from accelerate.utils import extract_model_from_parallel
+
+    model = uncompiled(extract_model_from_parallel(model, keep_torch_compile=False))
+    if any(hasattr(module, "parametrizations") for module in model.modules()):
+        raise WarpeditError("The model has parametrized layers. If it is rotated, call fold_model first.")
+    if not any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        return model
+    model = private_copy(model)  # in float32, where merging loses nothing
+    if hasattr(model, "merge_and_unload"):
+        return model.merge_and_unload()
+    if hasattr(model, "prompt_encoder"):
+        raise WarpeditError("This PEFT adapter is a learned prompt, which cannot be merged into the model's weights.")
+    return _merged(model)
+
+
+def _merged(module: Any) -> Any:
+    """For adapters that were put into a model with no wrapper around it, as by `add_adapter`."""
+    if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
+        return module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    if hasattr(module, "base_layer"):
+        module.merge()
+        return module.get_base_layer()
+    for name, child in module.named_children():
+        setattr(module, name, _merged(child))
+    vars(module).pop("_hf_peft_config_loaded", None)  # or transformers would save the adapter alone
+    return module
 
 
 def _architectures(model: Any) -> dict[str, list[str]]:
@@ -161,7 +235,7 @@ def _name_classes(backbone: Backbone, labels: Sequence[str] | None, checkpoint: 
         if checkpoint and checkpoint.labels and len(checkpoint.labels) == count:
             backbone.labels = checkpoint.labels
         elif checkpoint and backbone.labels == numbered(count):
-            logger.warning("%s does not name its %d classes. Give their names as --labels.", checkpoint.name, count)
+            logger.warning("%s does not name its %d classes. Give their names as `labels`.", checkpoint.name, count)
         return
     names = (
         None if isinstance(labels, str) else by_index(labels if isinstance(labels, Mapping) else [*map(str, labels)])
@@ -169,9 +243,9 @@ def _name_classes(backbone: Backbone, labels: Sequence[str] | None, checkpoint: 
     if not names or not all(name.strip() for name in names):
         raise WarpeditError("The labels must be a list of names, in the order of the model's outputs, with none blank.")
     if not count:
-        raise WarpeditError("This model has no trained classes for --labels to name. Give --base DATA in its place.")
+        raise WarpeditError("This model has no trained classes for `labels` to name. Give `base` in its place.")
     if len(names) != count:
-        hint = "" if checkpoint else " If they belong to a checkpoint of your own, give it as --weights."
+        hint = "" if checkpoint else " If they belong to a checkpoint of your own, give it as `weights`."
         raise WarpeditError(f"There are {len(names)} labels, but the model has {count} classes.{hint}")
     backbone.labels = names
 
@@ -181,7 +255,8 @@ def _checked(backbone: Backbone) -> Backbone:
     if not backbone.classifier_layers():
         raise WarpeditError("The model does not end in a linear layer, so it cannot take new rows.")
     inputs = backbone.probe()
-    features, (weight, bias) = backbone(inputs), backbone.stock_head()
+    features = backbone(inputs)
+    weight, bias = backbone.stock_head()
     if features.shape[1] != weight.shape[1] or not close(features @ weight.T + bias, backbone.logits(inputs)):
         raise WarpeditError("The model's logits are not finite, or not a linear function of its features.")
     try:

@@ -4,6 +4,9 @@
 """
 
 import copy
+import json
+import logging
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -11,17 +14,15 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
+from huggingface_hub.errors import HfHubHTTPError
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from warpedit.encoders import transformers_files as files
-from warpedit.encoders.backbone import source_arguments, write_json
+from warpedit.encoders.backbone import source_arguments, tap, write_json
 from warpedit.encoders.checkpoints import Checkpoint
-from warpedit.encoders.guards import check_numbers, check_size
-from warpedit.encoders.live import close, private_copy
-from warpedit.encoders.options import Options
-from warpedit.encoders.sources import Source, origin
-from warpedit.encoders.taps import tap
+from warpedit.encoders.guards import check_numbers, check_size, close, private_copy
+from warpedit.encoders.sources import HubUnreachable, Options, Source, origin
 from warpedit.encoders.text import TextBackbone, find_tokenizer, reads_text, refuse_image_options
 from warpedit.encoders.tokens import LONGEST, Tokens, TokenSettings, probe_sentences
 from warpedit.errors import WarpeditError
@@ -32,7 +33,15 @@ try:
 except ImportError as error:
     raise WarpeditError('Text encoders need an extra. In the checkout, run: pip install ".[text]"') from error
 
+logger = logging.getLogger(__name__)
+
 _STAGES = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
+# Files without which the library would fall back on its defaults, such as mean pooling.
+_MODULE_SETTINGS = {
+    "Transformer": ("sentence_bert_config.json", "tokenizer_config.json"),
+    "Pooling": ("config.json",),
+    "Dense": ("config.json",),
+}
 _E5_PROMPT = "query: "
 
 
@@ -65,7 +74,8 @@ class SentenceBackbone(TextBackbone):
         return self.stages({"token_embeddings": states, "attention_mask": mask})["sentence_embedding"]
 
     def pack(self) -> tuple[dict[str, Any], bytes]:
-        config, state = None, self.plain_state()
+        config = None
+        state = self.plain_state()
         if not self.static:
             config, weights = files.packed(self.model, state, None)
             state = safetensors.torch.load(weights)
@@ -130,8 +140,13 @@ def unpack(description: dict[str, Any], weights: bytes) -> SentenceBackbone:
 
 def from_source(source: Source, options: Options) -> SentenceBackbone:
     refuse_image_options(options)
-    if not source.file("modules.json"):
+    listed = source.file("modules.json")
+    if not listed:
         return _mean_pooled(files.read_config(source), source, options)
+    source.ask_for("config_sentence_transformers.json")
+    for module in json.loads(listed.read_bytes()):
+        names = _MODULE_SETTINGS.get(module["type"].rpartition(".")[2], ())
+        source.ask_for(*(posixpath.join(module["path"], name) for name in names))
     with files.quietly():
         model = SentenceTransformer(source.name, device="cpu", **files.hub_arguments(source))
     return _taken_over(model.float().eval(), source, options)
@@ -155,7 +170,7 @@ def _mean_pooled(config: Any, source: Source, options: Options, own: Checkpoint 
     else:
         model, _ = files.from_files(_architecture(config), source, lambda _: [])
     tokens = Tokens.of(tokenizer, model, _E5_PROMPT if _is_e5(source) else "")
-    width = model(torch.tensor([tokens("a")])).last_hidden_state.shape[2]
+    width = model(torch.tensor([tokens.encode("a").ids])).last_hidden_state.shape[2]
     backbone = SentenceBackbone(model, [modules.Pooling(width, "mean"), _untrained_head(width)], tokens, None)
     backbone.check_padding()
     return backbone
@@ -177,9 +192,11 @@ def _taken_over(whole: Any, source: Source, options: Options) -> SentenceBackbon
         prompt = _E5_PROMPT
     if static:
         options.refuse("A table of static embeddings", "weights")
-        model, tokens = nn.Embedding.from_pretrained(first.embedding.weight), _static_tokens(first.tokenizer, prompt)
+        model = nn.Embedding.from_pretrained(first.embedding.weight)
+        tokens = _static_tokens(first.tokenizer, prompt)
     else:
-        model, tokens = first.auto_model, Tokens.of(first.tokenizer, first.auto_model, prompt)
+        model = first.auto_model
+        tokens = Tokens.of(first.tokenizer, first.auto_model, prompt)
     expected = whole.encode(probe_sentences(3), prompt=prompt, convert_to_tensor=True, show_progress_bar=False)
     labels = source.config.get("label_names") if "warpedit" in source.config else None
     if labels and (not isinstance(stages[-1], modules.Dense) or stages[-1].out_features != len(labels)):
@@ -195,7 +212,7 @@ def _taken_over(whole: Any, source: Source, options: Options) -> SentenceBackbon
     if options.weights:
         if any(True for stage in stages for _ in stage.parameters()):
             raise WarpeditError(
-                "--weights would replace only this model's encoder. Give a folder of its save() instead."
+                "`weights` would replace only this model's encoder. Give a folder of its save() instead."
             )
         backbone.model = files.from_checkpoint(type(model), model.config, options.weights, lambda _: [])[0]
     return backbone
@@ -216,7 +233,13 @@ def _is_e5(source: Source) -> bool:
         return False
     if re.search(r"\be5-(small|base|large)(?!.*instruct)", Path(source.name).name, re.IGNORECASE):
         return True
-    card = source.card()
+    try:
+        card = source.card()
+    except (HubUnreachable, HfHubHTTPError):
+        if not source.is_guess:
+            raise
+        logger.warning("The card of %s cannot be fetched, so a prompt that only it states is not added.", source.name)
+        return False
     return f'"{_E5_PROMPT}"' in card and '"passage: "' in card
 
 
@@ -226,7 +249,8 @@ def _architecture(config: Any) -> Any:
 
 
 def _head(weight: Tensor, bias: Tensor) -> Any:
-    weight, bias = weight.detach().cpu().contiguous().clone(), bias.detach().cpu().clone()
+    weight = weight.detach().cpu().contiguous().clone()
+    bias = bias.detach().cpu().clone()
     return modules.Dense(weight.shape[1], len(weight), True, nn.Identity(), weight, bias)
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from warpedit.encoders.backbone import Backbone
-from warpedit.encoders.live import close
-from warpedit.encoders.options import Options
-from warpedit.encoders.sources import Source
+from warpedit.encoders.guards import close
+from warpedit.encoders.sources import Options, Source
 from warpedit.encoders.tokens import Tokens, in_words, probe_sentences
 from warpedit.errors import WarpeditError
 from warpedit.runtime import device_of
@@ -111,4 +110,5 @@ def find_tokenizer(source: Source, options: Options) -> Any:
             "The model came without its tokenizer. Save that into the model's folder with save_pretrained, or "
             "pass it as processor=."
         )
+    source.ask_for("tokenizer_config.json")
     return AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)

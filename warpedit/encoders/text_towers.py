@@ -13,8 +13,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from warpedit.encoders import transformers_files as files
-from warpedit.encoders.options import Options
-from warpedit.encoders.sources import Source
+from warpedit.encoders.sources import Options, Source
 from warpedit.encoders.tokens import Tokens, TokenSettings, in_words
 from warpedit.errors import WarpeditError
 from warpedit.lazy import Lazy
@@ -37,7 +36,8 @@ class TextTower:
     """`packed` gives one safetensors file, which is read only when a name is new. It may come from a stranger."""
 
     def __init__(self, packed: Callable[[], bytes]) -> None:
-        self.packed, self._built = packed, Lazy(lambda: _build(packed()))
+        self.packed = packed
+        self._built = Lazy(lambda: _build(packed()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TextTower":
         return self
@@ -47,7 +47,8 @@ class TextTower:
         """(names, width), on the CPU. Each is read alone, so that it has the same vector in any company."""
         try:
             model, tokens, projections = self._built()
-            length, vectors = tokens.settings.max_length, []
+            length = tokens.settings.max_length
+            vectors = []
             for name in track(names, "Reading names"):
                 ids = tokens.encode(caption(name)).ids
                 # SigLIP was trained on padding that it can see, and pools the last position.
@@ -87,9 +88,11 @@ def find(config: Any, source: Source, options: Options) -> TextTower | None:
 def _tokens(config: Any, source: Source, options: Options) -> TokenSettings | None:
     given = getattr(options.processor, "tokenizer", None)
     if given is not None and hasattr(given, "backend_tokenizer"):
-        text, pad = given.backend_tokenizer.to_str(), given.pad_token
+        text = given.backend_tokenizer.to_str()
+        pad = given.pad_token
     elif (path := source.file("tokenizer.json")) and (settings := source.file("tokenizer_config.json")):
-        text, pad = path.read_text("utf-8"), json.loads(settings.read_bytes()).get("pad_token")
+        text = path.read_text("utf-8")
+        pad = json.loads(settings.read_bytes()).get("pad_token")
     else:
         return None
     pad_id = Tokenizer.from_str(text).token_to_id(pad["content"] if isinstance(pad, dict) else pad or "")

@@ -12,14 +12,10 @@ from torch import Tensor, nn
 from warpedit.encoders import small_resnets
 from warpedit.encoders.architectures import NamedBackbone, Spec, default_labels
 from warpedit.encoders.backbone import last_linear
-from warpedit.encoders.checkpoints import Checkpoint, read_checkpoint
-from warpedit.encoders.fitting import Mismatch, fill
-from warpedit.encoders.guards import check_numbers, check_size
-from warpedit.encoders.labels import by_index
-from warpedit.encoders.live import NO_REBUILD, check_same, private_copy
-from warpedit.encoders.options import Options
+from warpedit.encoders.checkpoints import Checkpoint, Mismatch, by_index, fill, read_checkpoint
+from warpedit.encoders.guards import NO_REBUILD, check_numbers, check_same, check_size, private_copy
 from warpedit.encoders.pixels import Preprocessing
-from warpedit.encoders.sources import Source
+from warpedit.encoders.sources import Options, Source
 from warpedit.errors import WarpeditError
 
 # These arguments of `create_model` name files, downloads or devices, not architecture.
@@ -34,7 +30,7 @@ class TimmBackbone(NamedBackbone):
 
     def write_stock(self, folder: Path, weight: Tensor, bias: Tensor, names: list[str], notes: dict[str, Any]) -> None:
         if self.spec.architecture in small_resnets.NAMES:
-            raise WarpeditError(f"Stock timm has no {self.spec.architecture}. Export with --format onnx.")
+            raise WarpeditError(f'Stock timm has no {self.spec.architecture}. Export with `format="onnx"`.')
         # With these, timm can load the export under another head or number of channels.
         layout = {key: self.model.pretrained_cfg.get(key) for key in ("classifier", "first_conv", "fixed_input_size")}
         # Not `save_for_hf`: it repeats num_classes under model_args, which transformers cannot load.
@@ -47,7 +43,8 @@ def build(spec: Spec, **extra: Any) -> Any:
 
 
 def unpack(description: dict[str, Any], weights: bytes) -> TimmBackbone:
-    spec, state = Spec.model_validate(description), safetensors.torch.load(weights)
+    spec = Spec.model_validate(description)
+    state = safetensors.torch.load(weights)
     check_numbers(spec.model_args, 100_000)
     check_size(lambda: build(spec), state)
     model = build(spec)
@@ -59,7 +56,8 @@ def from_source(source: Source, options: Options) -> TimmBackbone:
     prefix = {"folder": "local-dir:", "hub": "hf-hub:", "library": ""}[source.place]
     name = prefix + source.name + (f"@{source.revision}" if source.revision else "")
     saved = {key: value for key, value in (source.config.get("model_args") or {}).items() if key != "num_classes"}
-    arguments, checkpoint = saved | options.model_args, options.weights
+    arguments = saved | options.model_args
+    checkpoint = options.weights
     if not checkpoint and source.config.get("model_type") == "timm_wrapper":  # transformers prefixes the keys
         checkpoint = read_checkpoint(source.file("model.safetensors") or source.needed("pytorch_model.bin"))
     if checkpoint:
@@ -69,7 +67,8 @@ def from_source(source: Source, options: Options) -> TimmBackbone:
 
 def from_module(model: Any, options: Options) -> TimmBackbone:
     """timm does not record every constructor argument, so unusual ones need `model_args`."""
-    model, headless = private_copy(model), False
+    model = private_copy(model)
+    headless = False
     if options.weights:
         if not _classifiers(model):
             model.reset_classifier(2)
@@ -85,7 +84,8 @@ def _create(name: str, model_args: dict[str, Any], **extra: Any) -> Any:
 
 def _from_checkpoint(name: str, arguments: dict[str, Any], checkpoint: Checkpoint, options: Options) -> TimmBackbone:
     model = _create(name, arguments, num_classes=2)
-    config, size = model.pretrained_cfg, options.image_size
+    config = model.pretrained_cfg
+    size = options.image_size
     try:
         count = fill(model, _classifiers(model), checkpoint, f"timm's {config['architecture']}")
     except Mismatch:
@@ -99,11 +99,13 @@ def _from_checkpoint(name: str, arguments: dict[str, Any], checkpoint: Checkpoin
 
 def _taken_over(model: Any, model_args: dict[str, Any], options: Options, headless: bool = False) -> TimmBackbone:
     options.pass_over("A timm model", "processor")
-    config, model_args = model.pretrained_cfg, dict(model_args)
+    config = model.pretrained_cfg
+    model_args = dict(model_args)
     preprocessing = resolve_data_config(pretrained_cfg=config)
     built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
     if built_for and tuple(built_for) != tuple(preprocessing["input_size"][1:]):
-        model_args["img_size"], preprocessing["input_size"] = list(built_for), (3, *built_for)
+        model_args["img_size"] = list(built_for)
+        preprocessing["input_size"] = (3, *built_for)
     if not _classifiers(model):
         headless = True
         model.reset_classifier(2)
@@ -117,7 +119,8 @@ def _taken_over(model: Any, model_args: dict[str, Any], options: Options, headle
     )
     if any(not isinstance(part, (nn.Linear, nn.Conv2d)) or part.bias is None for part in _heads(model)):
         model = _with_stock_head(model, spec)
-    native, size = spec.preprocessing.input_size, options.image_size
+    native = spec.preprocessing.input_size
+    size = options.image_size
     spec.preprocessing = spec.preprocessing.changed(size, options.preprocessing)
     if spec.preprocessing.input_size != native and (built_for or config.get("fixed_input_size")):
         # Loading as "pretrained" runs the architecture's own resampling of position tables.

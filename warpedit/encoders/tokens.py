@@ -74,6 +74,8 @@ class Tokens:
             raise WarpeditError(f"The sentence {text[:40]!r} is blank.")
         if encoding.overflowing:
             logger.warning("Cut to the model's limit of %d tokens: %r...", self.settings.max_length, text[:40])
+        if self._is_mostly_unknown(encoding):
+            logger.warning("The model does not know the words of %r, so it cannot tell what that means.", text[:100])
         return encoding.ids
 
     def encode(self, text: str) -> Encoding:
@@ -81,7 +83,8 @@ class Tokens:
 
     def nonsense(self, count: int) -> list[str]:
         """The same strings of 1 to 10 random words each time. Vocabularies list common words early, so those lead."""
-        dice, size = random.Random(0), self.tokenizer.get_vocab_size()
+        dice = random.Random(0)
+        size = self.tokenizer.get_vocab_size()
         drawn = self.tokenizer.decode_batch([[int(size * dice.random() ** 3)] for _ in range(20 * count)])
         words = [word for word in map(str.strip, drawn) if word.isalpha()] or list(_SENTENCES)
         return [" ".join(dice.choices(words, k=1 + index % 10)) for index in range(count)]
@@ -107,7 +110,8 @@ class Tokens:
 
     def write_whole(self, folder: Path) -> None:
         """A tokenizer.json that also adds the prompt, truncates and pads."""
-        sentences, pad = probe_sentences(4), self.settings.pad_token_id
+        sentences = probe_sentences(4)
+        pad = self.settings.pad_token_id
         for add_prompt in (self._prompt_as_tokens, self._prompt_as_text):
             tokenizer = self._build()
             if self.settings.prompt:
@@ -118,6 +122,14 @@ class Tokens:
                 tokenizer.save(str(folder / "tokenizer.json"))
                 return
         raise WarpeditError(f"The prompt {self.settings.prompt!r} cannot be built into this model's tokenizer.")
+
+    def _is_mostly_unknown(self, encoding: Encoding) -> bool:
+        """Of the sentence's own tokens, less punctuation. A script that the vocabulary lacks is all unknown tokens."""
+        unknown = self.settings.special_tokens.get("unk_token") or getattr(self.tokenizer.model, "unk_token", None)
+        start = len(self.settings.prompt)
+        own = [one for one, (_, end) in zip(encoding.ids, encoding.offsets, strict=True) if end > start]
+        words = [token for token in map(self.tokenizer.id_to_token, own) if any(map(str.isalnum, token))]
+        return not own or 2 * words.count(unknown) > len(words)
 
     def _prompt_as_tokens(self, tokenizer: Tokenizer) -> None:
         """Exact for any sentence, where a token cannot span the prompt's end."""

@@ -12,13 +12,10 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from warpedit.encoders.architectures import NamedBackbone, Spec, default_labels
 from warpedit.encoders.backbone import last_linear, source_arguments
-from warpedit.encoders.checkpoints import Checkpoint, read_checkpoint
-from warpedit.encoders.fitting import Mismatch, fill
-from warpedit.encoders.guards import check_floats, check_numbers
-from warpedit.encoders.live import NO_REBUILD, check_same
-from warpedit.encoders.options import Options
+from warpedit.encoders.checkpoints import Checkpoint, Mismatch, fill, read_checkpoint
+from warpedit.encoders.guards import NO_REBUILD, check_floats, check_numbers, check_same
 from warpedit.encoders.pixels import Preprocessing, crop_share
-from warpedit.encoders.sources import Source
+from warpedit.encoders.sources import Options, Source
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_IMAGE_SIZE
 from warpedit.locations import HUB_ID
@@ -41,8 +38,11 @@ class TorchvisionBackbone(NamedBackbone):
         self._write(folder, weight, bias, names, more)
 
     def usage(self, source: str, revision: str | None = None) -> str:
-        settings, side, hub = self.spec.preprocessing, self.image_size, HUB_ID.fullmatch(source)
-        folder, resize = source_arguments(source, revision if hub else None), math.floor(side / settings.crop_pct)
+        settings = self.spec.preprocessing
+        side = self.image_size
+        hub = HUB_ID.fullmatch(source)
+        folder = source_arguments(source, revision if hub else None)
+        resize = math.floor(side / settings.crop_pct)
         size = (resize, resize) if settings.crop_mode == "squash" else resize
         load = ['model.load_state_dict(load_file(folder / "model.safetensors"))']
         if isinstance(self.model, models.MNASNet):
@@ -76,7 +76,8 @@ class TorchvisionBackbone(NamedBackbone):
 
 
 def unpack(description: dict[str, Any], weights: bytes) -> TorchvisionBackbone:
-    spec, state = Spec.model_validate(description), safetensors.torch.load(weights)
+    spec = Spec.model_validate(description)
+    state = safetensors.torch.load(weights)
     check_floats(_pretrained(spec.architecture).meta["num_params"], state)
     model = _build(spec)
     own = model.state_dict()  # MNASNet reads a version from this object
@@ -138,7 +139,8 @@ def _filled(spec: Spec, checkpoint: Checkpoint, options: Options) -> Torchvision
         spec.labels = default_labels(count) if count else None
     spec.num_classes = count or spec.num_classes
     if vit and size and size != spec.model_args["image_size"]:
-        state, spec.model_args["image_size"] = interpolate_embeddings(size, patch, model.state_dict()), size
+        state = interpolate_embeddings(size, patch, model.state_dict())
+        spec.model_args["image_size"] = size
         model = _build(spec)
         model.load_state_dict(state)
     return TorchvisionBackbone(model, spec)

@@ -15,10 +15,8 @@ import transformers
 from torch import Tensor
 
 from warpedit.encoders.backbone import write_json
-from warpedit.encoders.checkpoints import Checkpoint
-from warpedit.encoders.fitting import Mismatch, class_count, stock_state, wrong_shape
+from warpedit.encoders.checkpoints import Checkpoint, Mismatch, class_count, numbered, stock_state, wrong_shape
 from warpedit.encoders.guards import check_numbers, check_size
-from warpedit.encoders.labels import numbered
 from warpedit.encoders.sources import Source
 from warpedit.errors import WarpeditError, listing
 
@@ -166,7 +164,8 @@ def quietly() -> Iterator[None]:
     """Hide transformers' progress bars and its advice to train a new head, which does not apply here."""
     control = transformers.utils.logging
     with _LOADING:
-        verbosity, bars = control.get_verbosity(), control.is_progress_bar_enabled()
+        verbosity = control.get_verbosity()
+        bars = control.is_progress_bar_enabled()
         control.set_verbosity_error()
         control.disable_progress_bar()
         try:
