@@ -181,6 +181,7 @@ def test_a_column_that_marks_the_split_is_honoured(tmp_path, caplog, name):
     root = write(tmp_path, "a.png b.png c.png", {"labels.csv": SPLIT[name]})
     assert read_items(root).names == ["cup", "mug"]
     assert labels_of(root, usual=HELD_OUT_SPLITS) == {"c": "nut"}
+    assert "c.png" not in " ".join(one.origin for one in read_items({"mug": root / "labels.csv"}).items)
     assert not warnings_in(caplog)
 
 

@@ -126,7 +126,7 @@ def _read_object(data: Any, request: Request) -> Reading:
 
 def _read_class(name: Any, inputs: Any, request: Request) -> Iterator[Found]:
     label = class_name(name) if request.labelled else None
-    own = replace(request.with_split(None), labelled=False, usual=HELD_OUT_SPLITS)
+    own = replace(request.with_split(None), labelled=False)
     count = 0
     for one in read_inputs(inputs, f"{name!r} {'sentence' if request.kind == 'text' else 'image'}", own):
         count += isinstance(one, Item)

@@ -100,6 +100,11 @@ class TableReader:
         split_column = self.table.split_column(self.column)
         if not split_column:
             self._choose([])
+        elif not self.request.streaming:  # inputs to answer are all answered, but test rows are never learnt from
+            self.table.load()
+            splits = [self.table.split_in(split_column, cells) for cells in self.table.head]
+            self.request = self.request.with_split(split := self._choose(splits))
+            self.table.skipped += [f"{self.table.origin}: the split {one!r}" for one in sorted({*splits} - {split})]
         if self.request.kind == "text":
             unread = self.table.others(self.column, split_column)
             self._name_unread([name for name in unread if self.table.holds_words(name) and role_of(name) != "label"])
@@ -286,7 +291,7 @@ class _Labeller:
         if not counts:
             raise WarpeditError(f"Every row of {origin} is unlabelled. Pass `split` with a split that has classes.")
         usual: dict[str, _Label] = {}
-        for label, _ in counts.most_common():
+        for label in sorted(counts, key=lambda one: (one.name != plain_form(one.name), -counts[one])):
             if (same := usual.setdefault(plain_form(label.name), label)) != label:
                 self.table.warnings.append(f"In {origin}, the class {label.name!r} is read as {same.name!r}.")
         labelled = [(one, usual[plain_form(one.label.name)]) for one in examples if one.label]
