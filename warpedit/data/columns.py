@@ -123,8 +123,8 @@ class Table:
     def input_candidates(self, request: Request) -> list[str]:
         """By name, or else by what they hold."""
         if request.kind == "image":
-            if self.typed and (usual := [name for name in ("image", "img") if name in self.columns]):
-                return usual[:1]
+            if self.typed and {"image", "img"}.intersection(self.columns):
+                return best_named(self.columns, "image")
             filled = list(self.image_columns) or self.file_columns()
             return best_named(filled or self.columns, "image") or filled
         asked = [name for name in self.columns if key(name) == key(request.columns.label or "")]
@@ -178,7 +178,7 @@ class Table:
 
     def _mark(self, column: str, cells: Mapping[str, Any]) -> str:
         cell = cells.get(column)
-        if (names := self.class_names.get(column)) and cell in range(len(names)):
+        if (names := self.class_names.get(column)) and isinstance(cell, int) and 0 <= cell < len(names):
             cell = names[cell]
         if not isinstance(cell, (str, int, float)):
             return ""

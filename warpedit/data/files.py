@@ -11,7 +11,7 @@ import threading
 import unicodedata
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from operator import attrgetter
@@ -165,7 +165,8 @@ def walk(folder: Folder) -> Iterator[File]:
         if (identity := here.identity) in seen:
             return
         seen.add(identity)
-        for entry in heapq.merge(here.files, map(here.inside, here.folder_names), key=attrgetter("name")):
+        entries: Iterable[Any] = heapq.merge(here.files, map(here.inside, here.folder_names), key=attrgetter("name"))
+        for entry in entries:
             yield from below(entry, depth + 1) if isinstance(entry, Folder) else [entry]
 
     return below(folder, 0)

@@ -65,7 +65,7 @@ def open_table(file: File, request: Request) -> Table:
 
 
 def read_table(table: Table, request: Request, file: File | None = None, *, list_unlisted: bool = False) -> Reading:
-    """The rows of the split in use. Without labels they are read as they are needed.
+    """The rows of the split in use. A streaming request reads them as they are needed.
 
     Args:
         table: It is used up. Its `warnings` gain what the reader should be told, and are logged.
@@ -88,7 +88,7 @@ class TableReader:
     """Chooses the columns, and then turns rows into items."""
 
     def __init__(self, table: Table, request: Request, file: File | None) -> None:
-        if request.labelled:
+        if not request.streaming:
             table.load()
         self.table = table
         self.request = request.with_split(None) if table.split else request
@@ -101,7 +101,6 @@ class TableReader:
         if not split_column:
             self._choose([])
         elif not self.request.streaming:  # inputs to answer are all answered, but test rows are never learnt from
-            self.table.load()
             splits = [self.table.split_in(split_column, cells) for cells in self.table.head]
             self.request = self.request.with_split(split := self._choose(splits))
             self.table.skipped += [f"{self.table.origin}: the split {one!r}" for one in sorted({*splits} - {split})]

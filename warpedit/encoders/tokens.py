@@ -128,7 +128,7 @@ class Tokens:
         unknown = self.settings.special_tokens.get("unk_token") or getattr(self.tokenizer.model, "unk_token", None)
         start = len(self.settings.prompt)
         own = [one for one, (_, end) in zip(encoding.ids, encoding.offsets, strict=True) if end > start]
-        words = [token for token in map(self.tokenizer.id_to_token, own) if any(map(str.isalnum, token))]
+        words = [token for token in map(self.tokenizer.id_to_token, own) if any(map(str.isalnum, token or ""))]
         return not own or 2 * words.count(unknown) > len(words)
 
     def _prompt_as_tokens(self, tokenizer: Tokenizer) -> None:
