@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 SECOND_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"  # its features are signed, unlike a ResNet's
 
@@ -30,8 +29,9 @@ def draws(final: bool) -> range:
 
 def over_draws(figures: list[list[float]]) -> str:
     """Cells of a Markdown table: each column's mean and standard deviation."""
-    columns = torch.tensor(figures).T
-    return " | ".join(f"{one.mean():.1f} ± {one.std():.1f}" if one.isfinite().all() else "" for one in columns)
+    columns = np.array(figures, dtype=float).T
+    cells = (f"{one.mean():.1f} ± {one.std(ddof=len(one) > 1):.1f}" for one in columns)
+    return " | ".join("" if "nan" in cell else cell for cell in cells)
 
 
 def choose(start: Any, scores: Callable[[Any], Mapping[str, float]], rounds: int = 4) -> None:
@@ -39,11 +39,12 @@ def choose(start: Any, scores: Callable[[Any], Mapping[str, float]], rounds: int
 
     `scores` gives each domain's points. A setting's merit is half its mean gain over `start`, and half its worst.
     """
-    tried, best = {start: scores(start)}, start
+    tried = {start: scores(start)}
+    best = start
     domains = list(tried[start])
 
-    def gains(setting: Any, among: list[str]) -> Tensor:
-        return torch.tensor([tried[setting][domain] - tried[start][domain] for domain in among])
+    def gains(setting: Any, among: list[str]) -> np.ndarray:
+        return np.array([tried[setting][domain] - tried[start][domain] for domain in among])
 
     def merit(setting: Any, among: list[str]) -> float:
         return float(gains(setting, among).mean() + gains(setting, among).min()) / 2
@@ -64,4 +65,4 @@ def choose(start: Any, scores: Callable[[Any], Mapping[str, float]], rounds: int
     for domain in domains:
         others = [one for one in domains if one != domain]
         _, blind = max(((merit(one, others), one) for one in tried), key=lambda pair: pair[0])
-        print(f"Chosen without {domain}, it gains {float(gains(blind, [domain])):+.1f} there: {blind}")
+        print(f"Chosen without {domain}, it gains {gains(blind, [domain])[0]:+.1f} there: {blind}")

@@ -5,16 +5,18 @@ run adds files of its own, so several may share a cache, and one that is stopped
 """
 
 import random
+import re
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.numpy import load_file, save_file
 
+from warpedit.catalogue.heads.statistics import Array
 from warpedit.data.augment import views_of
 from warpedit.data.items import Item, digest_of, holding
 from warpedit.data.sources import read_items
@@ -38,7 +40,8 @@ class Split:
     """The inputs of DATA/NAME/SPLIT.parquet, or the sentences of SPLIT.txt. An input is named by its row."""
 
     def __init__(self, data: Path, name: str, split: str) -> None:
-        self.key, prose = f"{name}-{split}", data / name / f"{split}.txt"
+        self.key = f"{name}-{split}"
+        prose = data / name / f"{split}.txt"
         if prose.is_file():
             parts = (part for line in prose.read_text("utf-8").splitlines() for part in line.split(" . "))
             self.items = [Item(name, holding(f"{part.strip()} ."), kind="text") for part in parts if _plain(part)]
@@ -48,7 +51,8 @@ class Split:
         self.rows: dict[str, list[int]] = defaultdict(list)
         for row, item in enumerate(self.items):
             self.rows[item.label or ""].append(row)
-        self.names, self._digests = sorted(self.rows), dict[int, str]()
+        self.names = sorted(self.rows)
+        self._digests: dict[int, str] = {}
 
     def shots(self, name: str, draw: int, count: int | None = 5) -> list[int]:
         """The rows that `warpedit run` takes for this class in this draw."""
@@ -68,34 +72,42 @@ def _plain(sentence: str) -> bool:
 
 
 class Features:
+    """One model's vectors, as NumPy arrays."""
+
     def __init__(self, model: str, cache: Path) -> None:
-        self.model, self.folder = model, cache / "features" / model.replace("/", "--")
-        self._known: dict[str, dict[str, Tensor]] = {}
+        self.model = model
+        self.folder = cache / "features" / re.sub(r"[/\\:]", "--", model)
+        self._known: dict[str, dict[str, Array]] = {}
 
     @cached_property
     def backbone(self) -> Backbone:
         return load_backbone(self.model)
 
-    def of(self, split: Split, rows: Sequence[int], views: int = 1) -> Tensor:
+    def of(self, split: Split, rows: Sequence[int], views: int = 1) -> Array:
         """(rows, views, width), as the editor computes them with seed 0."""
         known = self._stored(split)
         wanted = [(f"{split.digest(row)}/{view}", (row, view)) for row in rows for view in range(views)]
         missing = [(key, pair) for key, pair in dict(wanted).items() if key not in known]
         for start in range(0, len(missing), _PER_FILE):
             keys, pairs = zip(*missing[start : start + _PER_FILE], strict=True)
-            fresh = {key: one.clone() for key, one in zip(keys, self._computed(split, pairs), strict=True)}
+            fresh = dict(zip(keys, self._computed(split, pairs), strict=True))
             path = self.folder / split.key / f"{uuid.uuid4().hex}.part"
             save_file(fresh, path)
             path.rename(path.with_suffix(".safetensors"))
             known |= fresh
-        return torch.stack([known[key] for key, _ in wanted]).unflatten(0, (-1, views))
+        return np.stack([known[key] for key, _ in wanted]).reshape(len(rows), views, -1)
 
-    def labelled(self, split: Split, groups: Sequence[Sequence[int]], views: int = 1) -> tuple[Tensor, Tensor]:
+    def labelled(self, split: Split, groups: Sequence[Sequence[int]], views: int = 1) -> tuple[Array, Array]:
         """The features of all these rows, and the place of each one's group."""
-        labels = torch.tensor([place for place, rows in enumerate(groups) for _ in rows])
+        labels = np.array([place for place, rows in enumerate(groups) for _ in rows])
         return self.of(split, [row for rows in groups for row in rows], views), labels
 
-    def _stored(self, split: Split) -> dict[str, Tensor]:
+    def stock_head(self) -> tuple[Array, Array]:
+        """The weight and the bias of the model's own classes."""
+        weight, bias = self.backbone.stock_head()
+        return weight.detach().numpy(), bias.detach().numpy()
+
+    def _stored(self, split: Split) -> dict[str, Array]:
         if split.key not in self._known:
             (self.folder / split.key).mkdir(parents=True, exist_ok=True)
             files = sorted((self.folder / split.key).glob("*.safetensors"))
@@ -103,11 +115,13 @@ class Features:
         return self._known[split.key]
 
     @torch.no_grad()
-    def _computed(self, split: Split, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        backbone, prepared = self.backbone, []
+    def _computed(self, split: Split, pairs: Sequence[tuple[int, int]]) -> Array:
+        backbone = self.backbone
+        prepared = []
         for row, view in pairs:
             opened = split.items[row].open()
             if view:
                 (opened,) = views_of(opened, [view], f"0/{split.digest(row)}", backbone.image_size)
             prepared.append(backbone.prepare(opened))
-        return torch.cat([backbone(backbone.collate(prepared[i : i + _BATCH])) for i in range(0, len(pairs), _BATCH)])
+        batches = (backbone.collate(prepared[start : start + _BATCH]) for start in range(0, len(pairs), _BATCH))
+        return torch.cat([backbone(batch) for batch in batches]).float().numpy()

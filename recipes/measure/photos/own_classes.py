@@ -1,4 +1,4 @@
-"""Benchmark B on three domains, small checkpoints that gain a class, and the choice of the appended head's constants.
+"""What a model's own classes lose when it learns new ones, and the choice of the appended head's constants.
 
 python -m recipes.measure.photos.own_classes measure --data DATA --cache CACHE
 python -m recipes.measure.photos.own_classes choose --data DATA --cache CACHE
@@ -10,23 +10,29 @@ backbone beside --model.
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow.parquet as pq
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch import Tensor
 
 from recipes.measure.choosing import SECOND_MODEL, arguments, choose, draws, over_draws
-from recipes.measure.features import TENS, TEXT_MODEL, Features, read_split
+from recipes.measure.features import TENS, TEXT_MODEL, Features, Split, read_split
+from warpedit.catalogue.heads.appended import AppendedHead, Constants, surest
+from warpedit.catalogue.heads.statistics import Array
 from warpedit.encoders.text import TextBackbone
-from warpedit.heads.appended import AppendedHead, Constants
-from warpedit.heads.own import surest
 
-Labelled = tuple[Tensor, Tensor]  # features (inputs, views, width) and labels
+Labelled = tuple[Array, Array]  # vectors (inputs, views, width) and labels
+Layer = tuple[Array, Array]  # a weight and a bias
+
+SMALL_DRAWS = 40
+_TRAINED_ON = 16  # inputs of each class of a small checkpoint
+_COST_OF_A_POINT = 5  # of the own classes' accuracy, in points of the new classes'
 
 
 class Trial(NamedTuple):
@@ -38,71 +44,150 @@ class Trial(NamedTuple):
 
     def figures(self, constants: Constants) -> list[float]:
         """New accuracy, old points lost, and new accuracy if only the added classes could win."""
-        head, own = replace(self.head, constants=constants), len(self.head.own.weight)
-        new, old = (head.logits(features[:, 0]) for features, _ in (self.new, self.old))
-        lost = (old[:, :own].argmax(1) == self.old[1]).float() - (old.argmax(1) == self.old[1]).float()
-        shares = new.argmax(1) == own + self.new[1], lost, new[:, own:].argmax(1) == self.new[1]
-        return [100 * float(share.float().mean()) for share in shares]
+        head = replace(self.head, constants=constants)
+        own = len(head.own.weight)
+        new = head.logits(self.new[0][:, 0])
+        old = head.logits(self.old[0][:, 0])
+        found = np.mean(new.argmax(1) == own + self.new[1])
+        lost = np.mean(old[:, :own].argmax(1) == self.old[1]) - np.mean(old.argmax(1) == self.old[1])
+        among_added = np.mean(new[:, own:].argmax(1) == self.new[1])
+        return [100 * found, 100 * lost, 100 * among_added]
 
 
 def trial(domain: str, setting: str, start: AppendedHead, shots: Labelled, new: Labelled, old: Labelled) -> Trial:
     return Trial(domain, setting, start.updated(shots[0], len(start) + shots[1]), new, old)
 
 
-def imagenet_trials(data: Path, features: Features, final: bool) -> Iterator[Trial]:
-    scenes = read_split(data, "flickr1k", "test")
-    everything = features.of(scenes, range(len(scenes.items)))
-    truth = torch.tensor(pq.read_table(data / "flickr1k" / "test.parquet", columns=["label"])["label"].to_pylist())
-    scored, given = (slice(1, None, 2), slice(0, None, 2)) if final else (slice(0, None, 4), slice(2, None, 4))
-    stock = features.backbone.stock_head()
-    alone, referenced = AppendedHead.on(*stock), AppendedHead.on(*stock, everything[given, 0])
-    olds = [(everything[part], truth[part]) for part in (scored if final else slice(0, None, 2), scored)]
-    for domain, ten in TENS.items():
-        train, names = read_split(data, domain, "train"), ten.split()
-        test = read_split(data, domain, "test") if final else train
-        for draw in draws(final):
+def regression(vectors: Array, labels: Array) -> Layer:
+    """A logistic regression, fitted to its minimum."""
+    fitted = LogisticRegression(C=100 / float(np.square(vectors).sum(1).mean()), max_iter=500).fit(vectors, labels)
+    if len(fitted.coef_) > 1:
+        return fitted.coef_, fitted.intercept_
+    return np.r_[-fitted.coef_, fitted.coef_] / 2, np.r_[-fitted.intercept_, fitted.intercept_] / 2
+
+
+def briefly_trained(vectors: Array, labels: Array) -> Layer:
+    """A layer that starts from random weights and takes 60 steps of Adam, so that much of its start remains."""
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(vectors.shape[1], int(labels.max()) + 1)
+    optimizer = torch.optim.Adam(layer.parameters(), lr=1e-3 / float(vectors.std()))
+    for batch in torch.randint(len(labels), (60, 32)).numpy():
+        optimizer.zero_grad()
+        logits = layer(torch.from_numpy(vectors[batch]))
+        torch.nn.functional.cross_entropy(logits, torch.from_numpy(labels[batch])).backward()
+        optimizer.step()
+    return layer.weight.detach().numpy(), layer.bias.detach().numpy()
+
+
+@dataclass
+class Trials:
+    """Draws trials for one model. Unless `final`, they read training inputs only."""
+
+    data: Path
+    features: Features
+    final: bool
+
+    def ten_more(self, domain: str) -> Iterator[Trial]:
+        """Benchmark B: the model keeps its 1000 classes, and learns ten, or one of them."""
+        train = read_split(self.data, domain, "train")
+        names = TENS[domain].split()
+        for draw in draws(self.final):
             rows = [train.shots(name, draw) for name in names]
-            asked = [
-                test.rows[name] if final else [row for row in train.shots(name, 0, 30) if row not in taken]
-                for name, taken in zip(names, rows, strict=True)
-            ]
-            shots, new = features.labelled(train, rows, 6), features.labelled(test, asked)
-            yield trial(domain, "1000 + 10", alone, shots, new, olds[0])
-            yield trial(domain, "1000 + 10, references", referenced, shots, new, olds[1])
-            one = features.labelled(train, [rows[2 * draw]], 6), features.labelled(test, [asked[2 * draw]])
-            yield trial(domain, "1000 + 1", alone, *one, olds[0])
+            asked = [self._asked(domain, [name], taken) for name, taken in zip(names, rows, strict=True)]
+            shots = self.features.labelled(train, rows, 6)
+            new = self.features.labelled(self._scored(domain), asked)
+            yield self._beside_imagenet(domain, "1000 + 10", shots, new)
+            yield self._beside_imagenet(domain, "1000 + 10", shots, new, referenced=True)
+            shots = self.features.labelled(train, [rows[2 * draw]], 6)
+            new = self.features.labelled(self._scored(domain), [asked[2 * draw]])
+            yield self._beside_imagenet(domain, "1000 + 1", shots, new)
+
+    def varied(self, domain: str) -> Iterator[Trial]:
+        """The model learns five classes, each a mixture of up to four of the data's, from plain photos."""
+        train = read_split(self.data, domain, "train")
+        for draw in draws(self.final):
+            dice = random.Random(draw)
+            names = dice.sample(train.names, min(20, len(train.names)))
+            mixtures = [names[start::5] for start in range(5)]
+            for count in (5, 30):
+                rows = [dice.sample([row for name in some for row in train.rows[name]], count) for some in mixtures]
+                asked = [self._asked(domain, some, taken) for some, taken in zip(mixtures, rows, strict=True)]
+                shots = self.features.labelled(train, rows)
+                new = self.features.labelled(self._scored(domain), asked)
+                for referenced in (False, True):
+                    yield self._beside_imagenet(domain, f"1000 + 5 varied, {count} photos", shots, new, referenced)
+
+    def one_more(self, domain: str, own: int, train_head: Callable[[Array, Array], Layer]) -> Iterator[Trial]:
+        """A small checkpoint learns one class. The inputs that its head was trained on are the references."""
+        train = read_split(self.data, domain, "train")
+        test = self._scored(domain)
+        plenty = [name for name in train.names if len(train.rows[name]) >= _TRAINED_ON + 8]
+        backbone = self.features.backbone
+        nonsense = backbone.read_nonsense().numpy() if isinstance(backbone, TextBackbone) else None
+        setting = f"{own} + 1, {train_head.__name__.replace('_', ' ')}"
+        for draw in range(SMALL_DRAWS):
+            dice = random.Random(draw)
+            added = TENS[domain].split()[draw % 10] if domain in TENS else dice.choice(plenty)
+            names = dice.sample([name for name in plenty if name != added], own)
+            given = [train.shots(name, 0, _TRAINED_ON) for name in names]
+            vectors, labels = self.features.labelled(train, given)
+            layer = train_head(vectors[:, 0], labels)
+            made_up = None if nonsense is None else surest(nonsense, *layer)
+            rows = train.shots(added, draw // 10)
+            shots = self.features.labelled(train, [rows], 6 if domain in TENS else 1)
+            new = self.features.labelled(test, [self._asked(domain, [added], rows)[:20]])
+            asked = [self._asked(domain, [name], taken)[:20] for name, taken in zip(names, given, strict=True)]
+            old = self.features.labelled(test, asked)
+            yield trial(domain, setting, AppendedHead.on(*layer, None, made_up), shots, new, old)
+            yield trial(
+                domain, f"{setting}, references", AppendedHead.on(*layer, vectors[:, 0], made_up), shots, new, old
+            )
+
+    def _scored(self, domain: str) -> Split:
+        return read_split(self.data, domain, "test" if self.final else "train")
+
+    def _asked(self, domain: str, names: Sequence[str], taken: Sequence[int]) -> list[int]:
+        """The rows of these classes to score on, which are never the training rows `taken`."""
+        split = self._scored(domain)
+        if self.final:
+            return [row for name in names for row in split.rows[name]]
+        return [row for name in names for row in split.shots(name, 0, 40) if row not in taken]
+
+    def _beside_imagenet(
+        self, domain: str, setting: str, shots: Labelled, new: Labelled, referenced: bool = False
+    ) -> Trial:
+        start, old = self._imagenet[referenced]
+        return trial(domain, setting + ", references" * referenced, start, shots, new, old)
+
+    @cached_property
+    def _imagenet(self) -> list[tuple[AppendedHead, Labelled]]:
+        """Without references and with them: the model's own head, and the photos that score it."""
+        scenes = read_split(self.data, "flickr1k", "test")
+        table = pq.read_table(self.data / "flickr1k" / "test.parquet", columns=["label"])
+        rows = np.arange(len(table))
+
+        def photos(some: Array) -> Labelled:
+            return self.features.of(scenes, some.tolist()), table["label"].to_numpy()[some]
+
+        given = rows[::2] if self.final else rows[2::4]
+        scored = (rows[1::2], rows[1::2]) if self.final else (rows[::2], rows[::4])
+        layer = self.features.stock_head()
+        return [
+            (AppendedHead.on(*layer), photos(scored[0])),
+            (AppendedHead.on(*layer, photos(given)[0][:, 0]), photos(scored[1])),
+        ]
 
 
-def small_trials(data: Path, features: Features, domain: str, own: int, final: bool) -> Iterator[Trial]:
-    """The checkpoint is a logistic head on 16 inputs of each of its classes. Those are the references too."""
-    train, views = read_split(data, domain, "train"), 6 if domain in TENS else 1
-    test = read_split(data, domain, "test") if final else train
-    plenty = [name for name in train.names if len(train.rows[name]) >= 24]
-    nonsense = features.backbone.read_nonsense() if isinstance(features.backbone, TextBackbone) else None
-    for draw in range(10):
-        dice = random.Random(draw)
-        added = TENS[domain].split()[draw] if domain in TENS else dice.choice(plenty)
-        names = [*dice.sample([name for name in plenty if name != added], own), added]
-        asked = [test.rows[name][:20] if final else train.shots(name, 0, 24)[16:] for name in names]
-        inputs, labels = features.labelled(train, [train.shots(name, 0, 16) for name in names[:-1]])
-        probe = LogisticRegression(C=100 / float(inputs.square().sum(2).mean()), max_iter=500).fit(inputs[:, 0], labels)
-        weight, bias = torch.tensor(probe.coef_).float(), torch.tensor(probe.intercept_).float()
-        stock = (torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2) if own == 2 else (weight, bias)
-        made_up = None if nonsense is None else surest(nonsense, *stock)
-        parts = features.labelled(train, [train.shots(added, 0)], views), features.labelled(test, asked[-1:])
-        old = features.labelled(test, asked[:-1])
-        yield trial(domain, f"{own} + 1", AppendedHead.on(*stock, None, made_up), *parts, old)
-        yield trial(domain, f"{own} + 1, references", AppendedHead.on(*stock, inputs[:, 0], made_up), *parts, old)
-
-
-def trials(data: Path, cache: Path, model: str, final: bool) -> list[Trial]:
-    photos, sentences = Features(model, cache), Features(TEXT_MODEL, cache)
-    found = list(imagenet_trials(data, photos, final))
-    if not final:
-        second = imagenet_trials(data, Features(SECOND_MODEL, cache), final)
-        found += [one._replace(setting=f"{one.setting}, second model") for one in second]
-    for features, domain, own in [(photos, "grocery", 12), (photos, "ucmerced", 12), (sentences, "banking77", 2)]:
-        found += small_trials(data, features, domain, own, final)
+def all_trials(data: Path, cache: Path, models: Sequence[str], text_model: str, final: bool) -> list[Trial]:
+    found = list(Trials(data, Features(text_model, cache), final).one_more("banking77", 2, regression))
+    for number, model in enumerate(models):
+        trials = Trials(data, Features(model, cache), final)
+        its = [one for domain in TENS for one in trials.ten_more(domain)]
+        for domain in ("grocery", "ucmerced"):
+            its += trials.varied(domain)
+            its += trials.one_more(domain, 12, regression)
+            its += trials.one_more(domain, 12, briefly_trained)
+        found += [one._replace(setting=one.setting + f", {model}" * bool(number)) for one in its]
     return found
 
 
@@ -114,23 +199,21 @@ def by_setting(found: list[Trial], constants: Constants) -> dict[tuple[str, str]
 
 
 def points(found: list[Trial], constants: Constants) -> dict[str, float]:
-    """New accuracy less the old points lost, which count five times among 1000 classes and twice among a few.
-
-    A domain's points are the mean over its settings.
-    """
+    """New accuracy less the cost of the old points lost. A domain's points are the mean over its settings."""
     scores = defaultdict(list)
-    for (domain, setting), figures in by_setting(found, constants).items():
-        new, lost, _ = torch.tensor(figures).mean(0).tolist()
-        scores[domain].append(new - lost * (5 if setting.startswith("1000") else 2))
-    return {domain: sum(some) / len(some) for domain, some in scores.items()}
+    for (domain, _), figures in by_setting(found, constants).items():
+        new, lost, _ = np.mean(figures, axis=0)
+        scores[domain].append(new - _COST_OF_A_POINT * lost)
+    return {domain: float(np.mean(some)) for domain, some in scores.items()}
 
 
 if __name__ == "__main__":
     options = arguments(__doc__).parse_args()
-    chosen = trials(options.data, options.cache, options.model, options.task == "measure")
     if options.task == "choose":
-        choose(Constants(), lambda constants: points(chosen, constants))
+        drawn = all_trials(options.data, options.cache, [options.model, SECOND_MODEL], TEXT_MODEL, final=False)
+        choose(Constants(), lambda constants: points(drawn, constants))
     else:
+        drawn = all_trials(options.data, options.cache, [options.model], TEXT_MODEL, final=True)
         print("| Data | Setting | New accuracy | Old points lost | Among the added alone |\n|---|---|---|---|---|")
-        for key, values in by_setting(chosen, Constants()).items():
+        for key, values in sorted(by_setting(drawn, Constants()).items()):
             print("|", " | ".join(key), "|", over_draws(values), "|")

@@ -1,14 +1,15 @@
 """The model's own head with rows for new classes below it. docs/explanation/methods.md explains the rule."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
-from scipy.special import expit, log_softmax
+from scipy.special import expit, log_softmax, ndtr
 
 from warpedit.catalogue.heads.head import Head, Readout
 from warpedit.catalogue.heads.statistics import Array, Precision, chunks, class_sums, folds, ranks_in_class, with_rows
@@ -20,6 +21,10 @@ _SHARPNESS = 7.0  # logistic units to a typical margin
 _RIVALS = 3  # for each example that is left out, the added classes that are fitted again beside its own
 _FAINT = 0.3  # the head ignores a direction in which its rows have less than this share of their usual energy
 _SUREST = 16
+_FOLDS = 3  # of the examples and the references, to see how the rows treat inputs that they were not fitted on
+_BLUR = 0.1  # margins; each lead is spread by this much, so that the shift changes smoothly with the examples
+_HALF_COVER = 100  # own classes whose rows show half of where their inputs lie
+_HALF_TRUST = 20  # likewise, of unlabelled inputs
 _STEPS = 14
 _LINE_STEPS = 4
 
@@ -28,13 +33,19 @@ _LINE_STEPS = 4
 class Constants:
     """`recipes/measure/photos/own_classes.py choose` compares each with its neighbours. Leads are in margins."""
 
-    shared: float = 0.8  # how much of what the head ignores in the examples all inputs are taken to have
+    shared: float = 0.25  # how much of what a small head ignores in the examples all inputs are taken to have
+    shared_by_many: float = 0.75  # the same, for a head of very many classes
     within: float = 0.4  # the weight of variation within a class, beside the identity
     lead: float = 1.5  # of a typical class's mean on its own row, before the correction
     stand_in: float = 1.2  # the lead of each own class on the point that stands in for its inputs
     room: float = 0.3  # by how much more an example should win, since fresh inputs will do worse
     ridge: float = 0.02
     referenced: float = 0.3  # further room where there are references, which show what is safe
+    taken: float = 0.015  # the share of the own classes' inputs that the added classes may be expected to take
+    missed: float = 0.25  # the share of their own inputs that they give up, at most, to take no more than that
+    slack: float = 0.7  # how far a fresh input falls short of n examples of its class, at least, times √n
+    scatter: float = 1.6  # of own inputs about their stand-ins, in each direction, over the radius / √width
+    unseen: float = 4.0  # further scatter where nothing shows where they lie
 
 
 def surest(vectors: Array, weight: Array, bias: Array) -> Array:
@@ -90,9 +101,15 @@ class OwnClasses:
         return [(inputs, self.margins(inputs)) for inputs in (self.references, self.made_up)]
 
     @property
-    def typical(self) -> Array:
-        """The best sample at hand of what the model is given."""
-        return self.references if len(self.references) else self.made_up
+    def cover(self) -> float:
+        """From 0 to 1: how well the rows alone show where the inputs lie."""
+        return len(self.rows) / (len(self.rows) + _HALF_COVER)
+
+    @cached_property
+    def usage(self) -> Array:
+        """(width,), with a sum of one: how much the rows use each feature."""
+        sizes = np.linalg.norm(self.rows, axis=0) + 1e-12
+        return sizes / sizes.sum()
 
     @cached_property
     def ignored(self) -> Precision:
@@ -103,11 +120,12 @@ class OwnClasses:
 
 @dataclass(frozen=True, eq=False)
 class AppendedHead(Head):
-    """An added class's logit is the mean own logit, plus a whitened cosine score, plus a correction.
+    """An added class's logit is the mean own logit, plus a whitened cosine score, plus a correction, less a shift.
 
     The scores alone decide among the added classes. The correction is the same for all of them, and is fitted so
     that every example beats its best own logit and the own classes' inputs do not. So each class gets what it
-    needs, whatever the others need. All is measured in own logits, and multiplying those changes no winner.
+    needs, whatever the others need. The shift then hands doubtful inputs back to the own classes. All is measured
+    in own logits, and multiplying those changes no winner.
     """
 
     own: OwnClasses
@@ -178,7 +196,7 @@ class AppendedHead(Head):
         for held in folds(near.shots, near.labels, 5):
             asked = np.flatnonzero(held[places])
             if len(asked):
-                logits[np.ix_(asked, rows)] = near._only(~held).logits(plain[asked])
+                logits[np.ix_(asked, rows)] = near._only(~held)._layer(self._shift)(plain[asked])
         return logits
 
     def landmarks(self) -> Array:
@@ -192,16 +210,72 @@ class AppendedHead(Head):
         return max(len(self.own.weight), int(self.labels.max(initial=-1)) + 1)
 
     def build(self) -> Readout:
+        return self._layer(self._shift)
+
+    def _layer(self, shift: float) -> Readout:
         weight = self.own.weight
         bias = self.own.bias
         if not len(self.labels):
             return Readout.linear(weight, bias)
-        fit = _Fit(self)
+        fit = self._fit
         if len(self) > len(weight):
-            rows = fit.added_rows()
+            rows = fit.rows
             weight = np.concatenate([weight, rows + weight.mean(0)])
-            bias = np.concatenate([bias, bias.mean() - rows @ fit.centre])
+            bias = np.concatenate([bias, bias.mean() - rows @ fit.centre - shift])
         return Readout.linear(*fit.topped_up(weight, bias))
+
+    @cached_property
+    def _fit(self) -> "_Fit":
+        return _Fit(self, np.ones(len(self.references), bool))
+
+    @cached_property
+    def _shift(self) -> float:
+        """The least at which the added classes take few own inputs, unless they would miss many of their own."""
+        if len(self) == len(self.own.weight):
+            return 0.0
+        fit = self._fit
+        leads, weights, reference_leads = self._fresh_leads()
+
+        def missed(shift: float) -> float:
+            return float(weights @ ndtr((shift - leads) / _BLUR))
+
+        def references_above(shift: float) -> float:
+            return float(ndtr((reference_leads - shift) / _BLUR).sum()) / max(1, len(reference_leads))
+
+        # References may show an added class too. Half of those would lead by more than its typical example.
+        highest = float(leads.max()) + 1
+        members = 2 * references_above(_reached(missed, 0.5, highest))
+        trust = _trust(len(reference_leads))
+
+        def spared(shift: float) -> float:
+            shown = references_above(shift) - members * (1 - missed(shift))
+            return 1 - trust * shown - (1 - trust) * fit.stand_ins_taken(shift)
+
+        affordable = _reached(missed, self.constants.missed, highest)
+        return fit.unit * _reached(spared, 1 - self.constants.taken, affordable)
+
+    def _fresh_leads(self) -> tuple[Array, Array, Array]:
+        """How far the added classes lead, in margins, on inputs that their rows were not fitted on.
+
+        Returns:
+            The leads on the examples' views, weights that count each class alike, and the leads on the references.
+        """
+        fit = self._fit
+        sizes = np.bincount(fit.places)[fit.places]
+        # A burst of near twins, or a single example, shows too little of how fresh inputs differ.
+        usual = np.bincount(fit.places, fit.leads(fit.vectors, fit.margins))[fit.places] / sizes
+        leads = usual - self.constants.slack * fit.unit / np.sqrt(np.bincount(self.labels)[fit.labels])
+        references, margins = self.own.unlabelled[0]
+        reference_leads = fit.leads(references, margins)
+        turns = np.linalg.norm(references, axis=1).argsort().argsort() % _FOLDS
+        for fold, held in enumerate(folds(self.shots, self.labels, _FOLDS)):
+            trial = _Fit(self._only(~held), turns != fold)
+            its = held[fit.examples]
+            leads[its] = np.minimum(leads[its], trial.leads(fit.vectors[its], fit.margins[its]))
+            reference_leads[turns == fold] = trial.leads(references[turns == fold], margins[turns == fold])
+        added = fit.labels >= fit.count
+        weights = 1 / sizes[added]
+        return leads[added] / fit.unit, weights / weights.sum(), reference_leads / fit.unit
 
     def _only(self, kept: Array) -> Self:
         return replace(self, shots=self.shots[kept], labels=self.labels[kept], margins=self.margins[kept])
@@ -224,8 +298,13 @@ class _Side(NamedTuple):
 class _Fit:
     """Within it, points are vectors less `centre`, and leads are over the mean own logit."""
 
-    def __init__(self, head: AppendedHead) -> None:
+    def __init__(self, head: AppendedHead, referred: Array) -> None:
+        """`referred` is a mask of the references to fit on."""
         self.own = head.own
+        (references, margins), made_up = head.own.unlabelled
+        self.unlabelled = [(references[referred], margins[referred]), made_up]
+        self.typical = self.unlabelled[0 if referred.any() else 1][0]  # the best sample at hand of the model's inputs
+        self.trust = _trust(len(self.typical))
         self.constants = head.constants
         self.count = len(head.own.weight)
         self.most = _MOST_VALUES // head.width
@@ -235,11 +314,11 @@ class _Fit:
         examples, views = head.margins.shape
         order = np.argsort(np.linalg.norm(head.shots[:, 0], axis=1), kind="stable")
         picks = np.arange(min(examples * views, max(examples, self.most)))
-        chosen = order[picks % examples]
+        self.examples = order[picks % examples]
         view = (picks // examples + picks % examples) % views
-        self.vectors = head.shots[chosen, view]
-        self.margins = head.margins[chosen, view]
-        self.places = places[chosen]
+        self.vectors = head.shots[self.examples, view]
+        self.margins = head.margins[self.examples, view]
+        self.places = places[self.examples]
         self.labels = self.classes[self.places]
         self.points = self.vectors - self.centre
         self.unit = _typical(self.margins)
@@ -249,31 +328,48 @@ class _Fit:
     def centre(self) -> Array:
         """The mean of the own classes' inputs, or a guess at it.
 
-        A constant vector is near the mean of rectified vectors, and near zero for signed ones. What the head
-        ignores is mostly what all its inputs share, so there the examples are a better guide.
+        A rectified feature is large on average where the rows use it much, and signed features sum to about zero.
+        Part of what the head ignores is shared by all its inputs, so there the examples are a guide too.
         """
         weights = np.square(self.means).sum(1) + 1e-30
         mean = weights @ self.means / weights.sum()
-        level = mean.mean()
-        guess = level + self.constants.shared * self.own.ignored(mean - level)
-        return guess + self._trust * (self.own.typical.mean(0) - guess) if self._trust else guess
+        level = mean.sum() * self.own.usage
+        shared = self.constants.shared + self.own.cover * (self.constants.shared_by_many - self.constants.shared)
+        guess = level + shared * self.own.ignored(mean - level)
+        return guess + self.trust * (self.typical.mean(0) - guess) if self.trust else guess
 
-    @property
-    def _trust(self) -> float:
-        """In the typical inputs, since a few show little."""
-        return len(self.own.typical) / (len(self.own.typical) + 20)
-
-    def added_rows(self) -> Array:
+    @cached_property
+    def rows(self) -> Array:
+        """The added classes' rows, with the correction."""
         added = self.labels >= self.count
         rows = self._directions()
         points = self.points[added]
         sizes = np.bincount(self.places)[self.places[added]]
         leads = (points * rows[self.labels[added] - self.count]).sum(1) - self.margins[added]
-        room = self.constants.room + self.constants.referenced * self._trust
+        room = self.constants.room + self.constants.referenced * self.trust
         sides = [_Side(points, leads - room * self.unit, 1 / (sizes * len(rows))).hardest(4 * self.most)]
         for others, margins in self._own_inputs():
             sides.append(self._against(others, margins - (others @ rows.T).max(1)))
         return rows + self._correction(sides, -rows.mean(0))
+
+    def leads(self, vectors: Array, margins: Array) -> Array:
+        """How far the best added class is ahead of the best own class, before any shift."""
+        return ((vectors - self.centre) @ self.rows.T).max(1) - margins
+
+    def stand_ins_taken(self, shift: float) -> float:
+        """The share of own inputs that added classes would take, were they scattered about the stand-ins."""
+        leads, spreads = self._stand_in_leads
+        return float(ndtr((leads - shift) / spreads).sum(1).clip(max=1).mean())
+
+    @cached_property
+    def _stand_in_leads(self) -> tuple[Array, Array]:
+        """In margins: (some own classes, added classes), and the spread of each added class's logit."""
+        step = math.ceil(16 * self.count * len(self.rows) / _MOST_VALUES)
+        points, margins = (part[::step] for part in self._stand_ins)
+        blind = (1 - self.own.cover) * (1 - _trust(len(self.unlabelled[0][0])))
+        scatter = (self.constants.scatter + blind * self.constants.unseen) * self.radius / points.shape[1] ** 0.5
+        spreads = scatter * np.linalg.norm(self.rows, axis=1) / self.unit
+        return (points @ self.rows.T - margins[:, None]) / self.unit, spreads.clip(min=_BLUR)
 
     def topped_up(self, weight: Array, bias: Array) -> tuple[Array, Array]:
         """With a correction to each own row that loses one of its examples."""
@@ -314,7 +410,7 @@ class _Fit:
     def _own_inputs(self) -> list[tuple[Array, Array]]:
         """Each kind of evidence for the own classes, with its margins."""
         topping = self.labels < self.count
-        unlabelled = [(inputs - self.centre, margins) for inputs, margins in self.own.unlabelled]
+        unlabelled = [(inputs - self.centre, margins) for inputs, margins in self.unlabelled]
         return [self._stand_ins, *unlabelled, (self.points[topping], self.margins[topping])]
 
     def _against(self, points: Array, leads: Array) -> _Side:
@@ -353,6 +449,20 @@ def _logistic_step(sides: Sequence[_Side], ridge: float, rest: Array) -> Array:
             found = found + step * direction
             leads = leads + step * rates
     return found
+
+
+def _reached(rising: Callable[[float], float], level: float, most: float) -> float:
+    """Where a rising function reaches `level`, kept between 0 and `most`."""
+    if most <= 0 or rising(0) >= level:
+        return 0.0
+    if rising(most) <= level:
+        return most
+    return brentq(lambda point: rising(point) - level, 0, most, xtol=1e-6)
+
+
+def _trust(count: int) -> float:
+    """In so many unlabelled inputs, from 0 to 1. A few show little."""
+    return count / (count + _HALF_TRUST)
 
 
 def _typical(sizes: Array) -> float:
