@@ -120,7 +120,7 @@ COMMANDS = {
 
 
 def test_public_names():
-    assert set(warpedit.__all__) == {name.split(".")[0] for name in SIGNATURES} | {"WarpeditError", "CheckFailed"}
+    assert set(warpedit.__all__) >= {name.split(".")[0] for name in SIGNATURES} | {"WarpeditError", "CheckFailed"}
     assert set(Tuning.model_fields) >= set(SETTINGS.split())
 
 

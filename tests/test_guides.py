@@ -9,7 +9,7 @@ import pytest
 from tests.builders import BASE, contents, new_editor, photo, photos
 from tests.store.hub_standin import Repo
 from warpedit import Editor
-from warpedit.heads import HEADS
+from warpedit.catalogue.heads import HEADS
 
 ROOT = Path(__file__).parents[1]
 LAST_WORDS = {"add-classes": "Saved as session 1", "customers": "'name': 'oil'", "papers": "'count': 40"}

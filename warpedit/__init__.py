@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpedit.errors import CheckFailed, WarpeditError
 
 if TYPE_CHECKING:
+    from warpedit.catalogue.catalogue import Catalogue
     from warpedit.editor import Editor
     from warpedit.rotation.adapter import protect_adapter
     from warpedit.rotation.forgetting import forgetting_report
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Catalogue",
     "CheckFailed",
     "Editor",
     "SessionTrainer",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Imported on first use, so that `import warpedit` loads no model library.
 _HOMES = {
+    "Catalogue": "warpedit.catalogue.catalogue",
     "Editor": "warpedit.editor",
     "SessionTrainer": "warpedit.trainer",
     "fold_model": "warpedit.rotation.transform",

@@ -7,7 +7,9 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from warpedit.classifier import results
+from warpedit.catalogue import metrics, results
+from warpedit.catalogue.catalogue import Catalogue
+from warpedit.catalogue.file import State
 from warpedit.data.items import Items, class_name
 from warpedit.data.names import read_names
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
@@ -17,9 +19,9 @@ from warpedit.encoders.loading import load_backbone
 from warpedit.encoders.sources import hub_id, licence
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
+from warpedit.runtime import choose_device
 from warpedit.store.history import log_entries
 from warpedit.store.workspace import Workspace
-from warpedit.tuning.processes import Processes
 
 Location = str | os.PathLike[str]
 
@@ -93,35 +95,36 @@ class Editor:
             device: Where the model runs. The default is CUDA if there is one, or else the CPU.
         """
         resolved = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
-        method, processes = start.Method(*resolved, layers, base_epochs, seed, time_budget), Processes(device=device)
+        method = start.Method(*resolved, layers, base_epochs, seed, time_budget)
+        device = choose_device(device)
         if labels is not None and method.head != "appended":
-            raise WarpeditError("--labels names the model's own classes, which --base and --empty replace.")
+            raise WarpeditError("`labels` names the model's own classes, which `base` and `empty` replace.")
         start.check_present(base, reference)
         how = {"image_size": image_size, "processor": processor, "model_args": model_args}
         backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
         method = method.usual_for(backbone.kind, head, tune)
         data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
         given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
-        return cls(start.begin(backbone, method, given, processes, provenance))
+        return cls(start.begin(backbone, method, given, device, provenance))
 
     @classmethod
     def load(cls, source: Location, *, revision: str | None = None, device: Any = None) -> Self:
         """Open a workspace folder, or a Hub repo at `revision` (a tag such as "session-2")."""
-        processes = Processes(device=device)
+        device = choose_device(device)
         if is_hub_id(source):
             from warpedit.export.hub import pull
 
-            return cls(Version.open(pull(os.fspath(source), revision), processes))
+            return cls(Version.open(pull(os.fspath(source), revision), device))
         if revision is not None:
             raise WarpeditError(f"revision is for Hub repos, and {source} is a path. Use rollback(session).")
-        return cls(Version.open(Workspace.open(source), processes))
+        return cls(Version.open(Workspace.open(source), device))
 
     def refresh(self, path: Location) -> None:
         """Take what the workspace at `path` holds now, as `load` would, but without loading the backbone again."""
         with self._turn:
             workspace, version = Workspace.open(path), self._version
             if workspace.manifest != version.workspace.manifest:
-                self._version = Version.open(workspace, version.plan.processes, near=version)
+                self._version = Version.open(workspace, version.device, near=version)
 
     def save(self, path: Location) -> None:
         """Write the workspace, atomically. `path` is new, empty, or holds an earlier state of this one."""
@@ -222,20 +225,25 @@ class Editor:
         how = {"image_size": image_size, "processor": processor, "model_args": model_args}
         how |= {"preprocessing": preprocessing}
         if model is None and any(one is not None for one in (*how.values(), weights, labels, base_epochs)):
-            raise WarpeditError("Those options are for a new model. Name it with --model.")
+            raise WarpeditError("Those options are for a new model. Name it with `model`.")
         columns, kind = Columns(split, image_column, None, text_column), self.kind
         items = read_items(data, columns, kind=kind, labelled=False)
         references = None if reference is None else read_items(reference, kind=kind, labelled=False)
         with self._turn:
             version, backbone, provenance = self._version, None, dict[str, Any]()
-            found, missing = rebuilding.located(version, items, allow_missing)
+            found = rebuilding.located(version, items, allow_missing)
             if model is not None:
                 backbone, provenance = _load(model, weights, labels, **how)
                 if size := rebuilding.inherited_size(version.origin.backbone, backbone, image_size):
                     backbone, provenance = _load(model, weights, labels, **how | {"image_size": size})
             self._version = version = rebuilding.rebuild(version, found, backbone, references, base_epochs, provenance)
         session = version.session
-        return {"session": session.number, "summary": session.summary, "examples": len(found), "missing": missing}
+        return {
+            "session": session.number,
+            "summary": session.summary,
+            "examples": len(found.examples),
+            "missing": found.missing,
+        }
 
     def calibrate(
         self,
@@ -254,10 +262,24 @@ class Editor:
         unlabelled inputs that should be unknown.
         """
         known = self._held_out(data, split, image_column, label_column, text_column)
-        columns = Columns(None, image_column, None, text_column)
-        strangers = None if negatives is None else read_items(negatives, columns, kind=self.kind, labelled=False)
+        strangers = self._unlabelled(negatives, image_column, text_column)
         with self._turn:
             self._version, report = calibrating.calibrate(self._version, known, strangers, reject_rate)
+        return report
+
+    def reject(self, inputs: Any, label: str | None = None) -> results.Rejected:
+        """Say "no" to inputs. They are kept, for finding and for "unknown", until they are forgotten or taught.
+
+        Args:
+            inputs: Photos or sentences, as for `predict`.
+            label: The class that they are not. None means that they are of no class at all.
+        """
+        items = Items(list(stream_items(inputs, kind=self.kind)))
+        if not items:
+            raise WarpeditError("There is nothing to reject. Give at least one input.")
+        name = None if label is None else class_name(label)
+        with self._turn:
+            self._version, report = calibrating.reject(self._version, items, name)
         return report
 
     @overload
@@ -271,7 +293,7 @@ class Editor:
     ) -> list[results.Prediction | results.Failure]: ...
 
     def predict(self, images: Any, *, top: int = 5, explain: int = 0, on_error: str = "raise") -> Any:
-        """`{"input", "label", "score", "top", "familiarity"}` for each photo or sentence, in order.
+        """`{"input", "label", "score", "top", "familiarity", "session"}` for each photo or sentence, in order.
 
         `label` is None when a calibrated model does not know the input. `explain` adds that many of the
         `"nearest"` examples. With `on_error="report"`, an unreadable input gets `{"input", "error"}`.
@@ -284,9 +306,31 @@ class Editor:
         """`predict`, an answer at a time and in bounded memory, all from the session at which it was called."""
         return answers.predictions(self._version, stream_items(images, kind=self.kind), top, explain, on_error)
 
-    def embed(self, images: Any) -> np.ndarray:
-        """The features that the head reads, as a float32 array with a row for each input."""
-        return answers.embed(self._version, stream_items(images, kind=self.kind))
+    def embed(self, images: Any, *, views: bool = False) -> np.ndarray:
+        """The vectors that the head reads, as a float32 array (count, width).
+
+        Args:
+            images: Photos or sentences, as for `predict`.
+            views: Give (count, views, width) instead: all that `add` would learn from, for `Catalogue.add`.
+        """
+        embedder = self._version.embedder
+        items = stream_items(images, kind=self.kind)
+        return embedder.with_views(items, "Embedding") if views else embedder.plain(items, "Embedding")
+
+    def embed_names(self, names: Sequence[str]) -> dict[str, np.ndarray] | None:
+        """The `name_vectors` for `Catalogue.add`, or None where this model's head does not read class names.
+
+        Args:
+            names: Class names.
+        """
+        read = self._version.snapshot.read_names
+        wanted = [class_name(name) for name in dict.fromkeys([names] if isinstance(names, str) else names)]
+        return dict(zip(wanted, read(wanted), strict=True)) if read and wanted else None
+
+    def catalogue(self) -> Catalogue:
+        """The present classes as a `Catalogue` of its own, which answers for the vectors that `embed` gives."""
+        version = self._version
+        return Catalogue.of(State(version.classifier, version.session.number, version.encoder))
 
     def evaluate(
         self,
@@ -296,22 +340,35 @@ class Editor:
         image_column: str | None = None,
         label_column: str | None = None,
         text_column: str | None = None,
+        negatives: Any = None,
     ) -> results.Evaluation:
-        """Top-1 accuracy over all classes, matched by name, with the mistakes. Base classes are those of session 0."""
+        """Measure top-1 accuracy over all classes, and list the mistakes. Base classes are those of session 0.
+
+        Args:
+            data: Labelled DATA, whose classes are matched by name.
+            negatives: Unlabelled inputs of no class. With them, the precision and recall of the answers other than
+                "unknown" are reported too.
+        """
         columns = Columns(split, image_column, label_column, text_column)
-        return measuring.evaluate(self._version, read_items(data, columns, kind=self.kind, usual=HELD_OUT_SPLITS))
+        items = read_items(data, columns, kind=self.kind, usual=HELD_OUT_SPLITS)
+        return measuring.evaluate(self._version, items, self._unlabelled(negatives, image_column, text_column))
 
     def confusions(self) -> list[results.Confusion]:
         """Which classes are taken for which, worst first, judged on the examples with each left out in turn."""
-        return measuring.confusions(self._version.snapshot)
+        return metrics.confusions(self._version.classifier)
 
     def classes(self) -> list[results.ClassInfo]:
         """`{"id", "name", "session", "examples"}` for each class, in the order of the exported outputs."""
-        return self._version.snapshot.catalogue.describe()
+        return self._version.classifier.classes.describe()
 
-    def examples(self, name: str | None = None) -> list[results.ExampleInfo]:
-        """`{"id", "label", "session", "source"}` for each example of one class or of all, oldest first."""
-        return correcting.listed(self._version.snapshot, None if name is None else class_name(name))
+    def examples(self, name: str | None = None, *, rejected: bool = False) -> list[results.ExampleInfo]:
+        """`{"id", "label", "session", "source"}` for each example, oldest first.
+
+        Args:
+            name: A class, or None for all.
+            rejected: List the negatives instead. The label of one is the class that it is not, or None.
+        """
+        return correcting.listed(self._version.classifier, None if name is None else class_name(name), rejected)
 
     def log(self) -> list[results.LogEntry]:
         """One record for each session, oldest first."""
@@ -351,6 +408,10 @@ class Editor:
         version, held_out = self._version, self._held_out(data)
         accuracy = as_accuracy(measuring.evaluate(version, held_out)) if held_out else None
         return shipping.push(version, repo, private, accuracy, model_only, last_only)
+
+    def _unlabelled(self, data: Any, image_column: str | None, text_column: str | None) -> Items | None:
+        columns = Columns(None, image_column, None, text_column)
+        return None if data is None else read_items(data, columns, kind=self.kind, labelled=False)
 
     def _held_out(self, data: Any, *columns: str | None) -> Items | None:
         return None if data is None else read_items(data, Columns(*columns), kind=self.kind, usual=HELD_OUT_SPLITS)

@@ -1,9 +1,10 @@
 """Settings and history as validated, frozen records. Nothing here imports torch."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from warpedit.catalogue.classifier import HeadSpec
 from warpedit.errors import WarpeditError, listing
 
 TuneMode = Literal["warp", "none", "full"]
@@ -28,6 +29,16 @@ def parse(kind: type[R], values: Any, origin: str) -> R:
             for e in error.errors()[:10]
         )
         raise WarpeditError(f"{origin} is not valid:{listing(lines)}") from error
+
+
+def resolve_tune(head: str, tune: str | None) -> str:
+    """`tune`, or the default for this head. Refuses what the head cannot do."""
+    tunable = HeadSpec(head).kind.tunable
+    if tune is not None and tune not in get_args(TuneMode):
+        raise WarpeditError(f"`tune` is {tune!r}. Choose warp, none or full.")
+    if not tunable and tune not in (None, "none"):
+        raise WarpeditError(f"The {head} head is exact only on a frozen backbone. Set `tune` to none, or use another.")
+    return tune or ("warp" if tunable and head != "appended" else "none")
 
 
 # What the old classes need does not shrink with the model, so a small one must freeze a larger share.
@@ -57,6 +68,10 @@ class Tuning(Record):
     score_batch: int = Field(default=1, ge=1, le=1024)  # base photos whose gradients are summed before |·|
     precision: Literal["auto", "bf16", "float32"] = "auto"
     turned: bool = False  # view v of a photo is turned by v quarters
+
+    def views_for(self, head: HeadSpec) -> int:
+        """How many views of each photo this head counts."""
+        return min(head.kind.views, self.views or head.kind.views)
 
     def sized_for(self, weights: int) -> Self:
         """With `rank` and `fraction` raised together for layers of so few weights, unless either was chosen."""
@@ -110,21 +125,3 @@ class BaseTraining(Record):
         if (self.contrast or self.closeness) and self.cosine_scale is None:
             raise ValueError("contrast and closeness need a cosine_scale")
         return self
-
-
-class ClassEntry(Record):
-    id: int
-    name: str
-    session: int
-    examples: int = 0
-    builtin: bool = False
-    aliases: list[str] = []
-    former: list[str] = []  # names that it had, or that were merged into it
-
-
-class Calibration(Record):
-    session: int
-    temperature: float = Field(gt=0)
-    threshold: float = Field(ge=0)  # on the top logit less the mean logit
-    reject_rate: Share
-    stale: bool = False

@@ -10,16 +10,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.fitting import HeadSpec
-from warpedit.classifier.metrics import evaluation
-from warpedit.classifier.results import Evaluation
+from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.classifier import HeadSpec
+from warpedit.catalogue.metrics import evaluation
+from warpedit.catalogue.results import Evaluation
 from warpedit.errors import WarpeditError
-from warpedit.records import Tuning, parse
+from warpedit.records import Tuning, parse, resolve_tune
 from warpedit.runtime import uncompiled
+from warpedit.snapshot import readout_module
 from warpedit.store.run import Run, read_run, write_run
 from warpedit.tuning.learning import learn
-from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.samples import LoaderSamples, as_model_input
 from warpedit.tuning.starting import from_base
@@ -84,39 +85,46 @@ class SessionTrainer:
 
     def fit_base(self, loader: Iterable[Any]) -> None:
         """Build the head from the base classes, and protect what they need."""
-        samples, backbone = LoaderSamples(loader), twin(self._model)
-        catalogue, example = _with_labels(Catalogue(), samples.labels, 0), samples.batch([(0, 0)])
+        samples = LoaderSamples(loader)
+        backbone = twin(self._model)
+        classes = _with_labels(Classes(), samples.labels, 0)
+        example = samples.batch([(0, 0)])
         plan = Plan.make(backbone, example, self._head, self._tune, self._tuning, self._processes, compact=False)
-        self._publish(Run(plan, from_base(plan, backbone, catalogue, samples), example))
+        self._publish(Run(plan, from_base(plan, backbone, classes, samples), example))
 
     def fit_session(self, loader: Iterable[Any]) -> list[float]:
         """Learn new classes, or more of known ones. Returns the loss at each tuning step."""
-        run, samples = self._current(), LoaderSamples(loader)
-        number = len(run.snapshot.examples.blocks) + bool(run.snapshot.examples.pool)
-        catalogue = _with_labels(run.snapshot.catalogue, samples.labels, number)
-        lesson = learn(run.plan, run.snapshot, catalogue, samples, number)
-        self._publish(replace(run, snapshot=lesson.snapshot))
-        return lesson.losses
+        run = self._current()
+        samples = LoaderSamples(loader)
+        examples = run.snapshot.classifier.examples
+        number = len(examples.stored) + bool(examples.pool)
+        classes = _with_labels(run.snapshot.classes, samples.labels, number)
+        result = learn(run.plan, run.snapshot, classes, samples, number)
+        self._publish(replace(run, snapshot=result.snapshot))
+        return list(result.losses)
 
     @torch.no_grad()
     def logits(self, inputs: Tensor) -> Tensor:
         """(batch, classes) on the CPU, in float32."""
-        return self._current().snapshot.classifier(as_model_input(inputs).to(self._processes.device)).logits
+        snapshot = self._current().snapshot
+        features = snapshot.backbone(as_model_input(inputs).to(self._processes.device))
+        return torch.from_numpy(snapshot.classifier.tempered(features.float().cpu().numpy()))
 
     def evaluate(self, loader: Iterable[Any]) -> Evaluation:
         """Accuracy over all classes seen, with the keys of `warpedit evaluate --json`."""
-        run, samples = self._current(), LoaderSamples(loader)
-        snapshot, labels = run.snapshot, samples.labels
-        if wrong := [label for label in labels.unique().tolist() if not 0 <= label < len(snapshot.catalogue)]:
-            raise WarpeditError(f"Label {wrong[-1]} is not one of the {len(snapshot.catalogue)} classes seen.")
-        features = run.plan.reader(snapshot.backbone, exact=True).features(samples, 1, "Evaluating")[:, 0]
-        predicted = torch.cat([snapshot.readout(part).argmax(1) for part in features.split(1024)])
-        return evaluation(snapshot.catalogue, predicted, labels, [f"sample {index}" for index in range(len(labels))])
+        run = self._current()
+        samples = LoaderSamples(loader)
+        classifier = run.snapshot.classifier
+        if wrong := [label for label in samples.labels.unique().tolist() if not 0 <= label < len(classifier.classes)]:
+            raise WarpeditError(f"Label {wrong[-1]} is not one of the {len(classifier.classes)} classes seen.")
+        features = run.plan.reader(run.snapshot.backbone, exact=True).features(samples, 1, "Evaluating")[:, 0]
+        names = [f"sample {index}" for index in range(len(features))]
+        return evaluation(classifier.classes, classifier.best_rows(features.numpy()), samples.labels.numpy(), names)
 
     def classifier(self) -> nn.Module:
         """The backbone and the head as one float32 module from inputs to logits. It is a copy, and is yours."""
         snapshot = self._current().snapshot
-        parts = OrderedDict(backbone=snapshot.backbone, head=snapshot.readout)
+        parts = OrderedDict(backbone=snapshot.backbone, head=readout_module(snapshot.classifier.tempered))
         return copy.deepcopy(nn.Sequential(parts)).to(self._processes.device).eval()
 
     def _current(self) -> Run:
@@ -141,9 +149,9 @@ class SessionTrainer:
         self._run = run
 
 
-def _with_labels(catalogue: Catalogue, labels: Tensor, session: int) -> Catalogue:
-    known = len(catalogue)
+def _with_labels(classes: Classes, labels: Tensor, session: int) -> Classes:
+    known = len(classes)
     new = [label for label in labels.unique().tolist() if not 0 <= label < known]
     if new != list(range(known, known + len(new))):
         raise WarpeditError(f"New classes must be numbered from {known} without gaps, not {new[:10]}.")
-    return catalogue.with_classes(list(map(str, new)), session)
+    return classes.with_classes(list(map(str, new)), session)

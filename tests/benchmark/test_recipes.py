@@ -270,10 +270,13 @@ def test_two_processes_give_one_processs_statistics_and_metrics(cli, data, tmp_p
         assert method["sessions"][-1]["count"] == 23
 
     ours, theirs = (Editor.load(tmp_path / run / "workspace")._version for run in ("two", "one"))
-    assert ours.snapshot.head().counts.tolist() == [6] * 4 + [5] * 4
+    assert ours.classifier.head.counts.tolist() == [6] * 4 + [5] * 4
     # Rounding scales with a tensor's largest entries, and can swap a few tied coordinates in a mask. One photo
     # counted twice would move the head by a few percent, and tuning moves a layer by 1% or more.
-    parts = {1e-4: lambda one: one.snapshot.head().state(), 3e-3: lambda one: one.plan.weights_in(one.backbone)}
+    parts = {
+        1e-4: lambda one: one.classifier.head.state(),
+        3e-3: lambda one: one.origin.tuned.plan.weights_in(one.backbone),
+    }
     for tolerance, part in parts.items():
         for key, value in part(theirs).items():
             assert (part(ours)[key] - value).double().norm() <= tolerance * value.double().norm(), key

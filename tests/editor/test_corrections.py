@@ -196,10 +196,10 @@ def test_pruning_takes_a_forgotten_example_off_the_disk(tmp_path, head):
     (secret,) = [one for one in editor.examples("mug") if "private" in one["source"]]
     (work / "local" / "thumbnails").mkdir()
     (work / "local" / "thumbnails" / f"{secret['id']}.jpg").write_bytes(b"its thumbnail")
-    features = editor._version.snapshot.examples.blocks[-1]().features[
+    features = editor._version.classifier.examples.blocks[-1].vectors[
         [one["id"] for one in editor.examples("mug")].index(secret["id"])
     ]
-    traces = [b"private.png", b"its thumbnail", bytes.fromhex(secret["id"]), features[0].numpy().tobytes()]
+    traces = [b"private.png", b"its thumbnail", bytes.fromhex(secret["id"]), features[0].tobytes()]
     editor.forget(secret["id"])
     editor.save(work)
     assert all(trace in b"".join(contents(work).values()) for trace in traces)
@@ -222,7 +222,7 @@ def test_the_callers_global_settings_are_left_alone(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     editor = new_editor(base_epochs=1)
     assert not AcceleratorState._shared_state and not PartialState._shared_state
-    assert editor._version.plan.processes.device.type == "cpu"
+    assert editor._version.device.type == "cpu"
     with torch.autocast("cpu", torch.bfloat16):
         inside = scores(editor)
     assert inside == scores(editor)

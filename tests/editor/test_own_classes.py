@@ -12,7 +12,7 @@ def labels(editor, name):
 
 def test_a_top_up_is_asked_for_changes_one_row_and_can_be_taken_back(tmp_path):
     editor, mugs = new_editor("appended"), photos(["mug"])["mug"]
-    stock, before = editor._version.snapshot.readout.weight, scores(editor)
+    stock, before = editor._version.classifier.readout.weight, scores(editor)
     second = editor.predict(photo("mug"))[0]["top"][1]
     name = second["label"]
     with pytest.raises(WarpeditError, match="--top-up"):
@@ -21,7 +21,7 @@ def test_a_top_up_is_asked_for_changes_one_row_and_can_be_taken_back(tmp_path):
     assert (report["id"], report["new"], report["examples"]) == (second["id"], False, 4)
     assert editor.add({name: mugs})["skipped"] == 4
     assert labels(editor, "mug") == [name] * 10
-    assert (editor._version.snapshot.readout.weight != stock).any(1).nonzero().tolist() == [[second["id"]]]
+    assert (editor._version.classifier.readout.weight != stock).any(1).nonzero()[0].tolist() == [second["id"]]
     editor.save(tmp_path)
     loaded = Editor.load(tmp_path)
     assert (loaded.classes(), scores(loaded)) == (editor.classes(), scores(editor))

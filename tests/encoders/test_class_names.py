@@ -13,10 +13,10 @@ from tests.builders import BASE, photos, scores
 from tests.encoders.test_architectures import assert_pipeline_agrees
 from tests.encoders.test_towers import PROCESSORS, build
 from warpedit import Editor, WarpeditError
+from warpedit.catalogue.heads.named import NamedHead
+from warpedit.catalogue.heads.whitened import WhitenedHead
 from warpedit.encoders.loading import load_backbone
 from warpedit.encoders.text_towers import TextTower, caption
-from warpedit.heads.named import NamedHead
-from warpedit.heads.whitened import WhitenedHead
 
 WORDS = ["<pad>", "<unk>", "a", "photo", "of", ".", *BASE, "mug", "cup", "nut", "red", "<end>"]
 
@@ -158,7 +158,7 @@ def test_a_tuned_and_calibrated_model_exports_without_its_tower(folder, tmp_path
     editor = taught(folder, photos(BASE, 4), tune="warp")
     editor.add(photos(["mug"], 2))
     editor.calibrate()
-    assert isinstance(editor._version.snapshot.head(), NamedHead)
+    assert isinstance(editor._version.classifier.head, NamedHead)
     assert_pipeline_agrees(editor, tmp_path / "out")
     assert b"text" not in (tmp_path / "out" / "model.safetensors").read_bytes()
 

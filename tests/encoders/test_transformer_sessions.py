@@ -19,7 +19,7 @@ def views_of_an_add(editor, monkeypatch):
         ItemSamples, "batch", lambda self, pairs: seen.update(v for _, v in pairs) or batch(self, pairs)
     )
     editor.add(photos(["mug"], 2))
-    return seen, editor._version.snapshot.examples.blocks[-1]().features.shape[1]
+    return seen, editor._version.classifier.examples.blocks[-1].vectors.shape[1]
 
 
 def test_a_transformer_reads_three_views_and_a_resnet_six(monkeypatch):

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import timm
-import torch
 from PIL import Image
 
 from tests.builders import BASE, PROBES, contents, new_editor, photo, photos, scores, tiny_timm
 from tests.export.browser import logged_by
 from tests.export.cards import example, run_example
 from warpedit import Editor, WarpeditError
-from warpedit.classifier.margin import margin
+from warpedit.catalogue.detector import margin
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -71,9 +70,9 @@ def test_raw_pixels_of_any_size_give_predicts_answer(exported):
 def test_known_is_decided_in_feature_space_and_not_by_the_logits(exported):
     editor, folder, _ = exported
     _, known, embedding = answers(folder / "model.onnx")
-    snapshot, features = editor._version.snapshot, torch.from_numpy(embedding)
-    assert known.tolist() == snapshot.classifier.from_features(features).known.tolist()
-    assert known.tolist() != (margin(snapshot.classifier.head(features)) >= snapshot.calibration.threshold).tolist()
+    classifier = editor._version.classifier
+    assert known.tolist() == classifier.known(embedding).tolist()
+    assert known.tolist() != (margin(classifier.tempered(embedding)) >= classifier.calibration.threshold).tolist()
 
 
 @pytest.mark.parametrize("language", ["python", "js"])

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
-
 from warpedit.classifier.metrics import calibration_error, fit_temperature
 from warpedit.heads import AppendedHead, GkealHead, LogisticHead, PrototypeHead, WhitenedHead
 from warpedit.heads.scatter import Precision, with_rows

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-
-from tests.heads.test_heads import MEANS, WIDTH, of, sample
 from warpedit.heads import LogisticHead, WhitenedHead, logistic
 from warpedit.heads.named import NamesAsExamples
+
+from tests.heads.test_heads import MEANS, WIDTH, of, sample
 
 
 def two_ways_of_saying_it(count):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.builders import PROBES, contents, new_editor, photos, scores, tiny_timm
 from warpedit import Editor
-from warpedit.classifier.rounding import rounded
+from warpedit.catalogue.examples import rounded
 from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
@@ -67,7 +67,7 @@ def test_a_models_own_rows_and_names_are_stored_once(tmp_path):
         editor.save(tmp_path)
         sizes.append(size(tmp_path))
     assert sizes[-1] - sizes[-2] < 1000 * 96 * 4 / 8
-    assert_close(Editor.load(tmp_path)._version.snapshot.readout.weight, editor._version.snapshot.readout.weight)
+    assert_close(Editor.load(tmp_path)._version.classifier.readout.weight, editor._version.classifier.readout.weight)
 
 
 @pytest.mark.parametrize("head", ["whitened", "appended"])
@@ -118,7 +118,7 @@ def test_sessions_go_on_learning_and_protecting_when_all_that_can_be_frozen_is(m
     before = editor._version.snapshot
     for name in ("mug", "nut"):
         assert editor.add(photos([name]))["frozen_of_freezable"] == 1
-    plan, after = editor._version.plan, editor._version.snapshot
+    plan, after = editor._version.origin.tuned.plan, editor._version.snapshot
     for old, new in zip(plan.layers_in(before.backbone), plan.layers_in(after.backbone), strict=True):
         moved = old.view.matrix(new.weight - old.weight)
         assert before.spaces()[old.name].coordinates(moved).norm() < 0.01 * moved.norm()
@@ -142,4 +142,4 @@ def test_a_frozen_session_of_25_photos_on_a_wide_model_adds_under_2_mb_and_loads
 
 def test_vectors_out_of_the_range_of_float16_are_not_rounded():
     vectors = torch.randn(3, 2048) * torch.tensor([[1e-7], [1], [1e6]])
-    assert (rounded(vectors) == vectors).all(1).tolist() == [True, False, True]
+    assert (rounded(vectors.numpy()) == vectors.numpy()).all(1).tolist() == [True, False, True]

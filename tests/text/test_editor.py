@@ -109,7 +109,7 @@ def test_tuning_through_the_kept_prefix_equals_running_the_whole_model(tmp_path,
         editor = Editor.create(model, base=sentences(BASE, 8), tune="warp")
         before = editor.embed(PROBES)
         assert 0 < editor.add(sentences(["weather", "food"], 20))["frozen_share"] < 1
-        return editor._version.plan.split(), editor.embed(PROBES) - before
+        return editor._version.origin.tuned.plan.split(), editor.embed(PROBES) - before
 
     split, change = tuned()
     monkeypatch.setattr(plan, "find_ragged_split", lambda *_: WHOLE)
@@ -195,4 +195,4 @@ def test_a_classifier_that_is_opened_again_adds_as_it_would_have(start, tmp_path
     for one in (editor, loaded):
         one.add(sentences(["weather"], 8))
     assert same(editor, loaded)
-    assert len(loaded._version.snapshot.fitted_head().own.made_up)
+    assert len(loaded._version.classifier.head.own.made_up)

@@ -138,5 +138,8 @@ def test_a_budget_that_cannot_apply_is_refused(options):
 
 def test_tiny_photos_are_never_tuned_in_bf16(monkeypatch):
     monkeypatch.setattr("warpedit.tuning.plan.has_native_bf16", lambda _: True)
-    plans = (Editor.create(tiny_timm(), base=photos(BASE, 1), image_size=size)._version.plan for size in (16, 32))
+    plans = (
+        Editor.create(tiny_timm(), base=photos(BASE, 1), image_size=size)._version.origin.tuned.plan
+        for size in (16, 32)
+    )
     assert [plan.bf16 for plan in plans] == [False, True]

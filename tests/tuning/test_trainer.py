@@ -64,14 +64,14 @@ def test_the_fast_path_takes_the_steps_of_the_public_transform():
     paper = PAPER_TUNING.model_dump(exclude={"layers"}) | {"steps": 4, "precision": "float32"}
     trainer, (base, shots) = trained(head="prototype", **paper), (loader(range(5), 12), loader([5, 6], 3))
     whole = [tuple(map(torch.cat, zip(*base, strict=True)))]
-    model, head = rotate_model(network().eval(), ["3", "6"], whole, rank="full"), trainer._run.snapshot.head()
+    model, head = rotate_model(network().eval(), ["3", "6"], whole, rank="full"), trainer._run.snapshot.classifier.head
 
     def cosines(features):
-        return 16 * F.normalize(features) @ F.normalize(head.sums).float().T
+        return 16 * F.normalize(features) @ F.normalize(torch.tensor(head.sums)).float().T
 
     protect(model, whole, 0.1, loss_fn=lambda features, labels: F.cross_entropy(cosines(features), labels))
     trainer.fit_session(shots)
-    head = trainer._run.snapshot.head()
+    head = trainer._run.snapshot.classifier.head
     train(lambda inputs: cosines(model(inputs)), shots * 4, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))
     assert_close(trainer._model[3].weight, model[3].weight.clone(), atol=1e-5, rtol=0)
     assert (model[3].weight - network()[3].weight).abs().max() > 1e-3

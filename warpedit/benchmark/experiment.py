@@ -6,25 +6,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from warpedit.benchmark.protocol import Schedule
 from warpedit.benchmark.recipe import Method, Recipe
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.fitting import HeadSpec
-from warpedit.classifier.metrics import scores
-from warpedit.classifier.snapshot import Snapshot, Spaces
+from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.classifier import HeadSpec
+from warpedit.catalogue.metrics import scores
 from warpedit.data.items import Item, Items, checked
-from warpedit.editing.measuring import TestSet, features_of
-from warpedit.editing.start import reference_samples, samples_of, usable, within_backbone
-from warpedit.editing.version import Version, frozen_shares
+from warpedit.editing.learners import Labelled
+from warpedit.editing.measuring import TestSet
+from warpedit.editing.start import reference_items, usable, within_backbone
+from warpedit.editing.version import Version
 from warpedit.encoders.backbone import Backbone
 from warpedit.encoders.sources import hub_id
+from warpedit.records import resolve_tune
+from warpedit.snapshot import Snapshot, Spaces
+from warpedit.store.tuned import frozen_shares
 from warpedit.tuning.adapting import Adapted, adapt
 from warpedit.tuning.encoder import Cache
 from warpedit.tuning.learning import learn
-from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.samples import ItemSamples
 from warpedit.tuning.starting import from_base, from_own_classes
@@ -67,23 +71,25 @@ class Experiment:
         (plan, snapshot, cache, choice, base_seconds), version = self._start(name), None
         if workspace:
             model = hub_id(self.recipe.model.name) if self.recipe.model.pretrained else None
-            summary = f"Started with {len(snapshot.catalogue)} classes"
-            version = Version.first(snapshot, plan, summary, model=model, seed=self.base.seed, adaptation=choice)
+            summary = f"Started with {len(snapshot.classes)} classes"
+            version = Version.first(
+                snapshot, plan.tuning, plan, summary, model=model, seed=self.base.seed, adaptation=choice
+            )
         sessions = self.schedule.sessions(self.recipe.methods[name], draw)
-        rows = snapshot.catalogue.with_classes(self.schedule.new_names, 1).matched(self.test.names)
+        rows = snapshot.classes.with_classes(self.schedule.new_names, 1).matched(self.test.names)
         test = TestSet(self.test.items, [rows[photo.label or ""] or 0 for photo in self.test.items])
         records, shares, seconds = [self._measure(plan, snapshot, test, 0, cache)], [_frozen_share(snapshot)], []
         for number, photos in enumerate(sessions, start=1):
             started, shots = _clocks(), checked(Items(photos))
-            catalogue = snapshot.catalogue.with_classes(shots.names, number)
-            samples = samples_of(shots, catalogue, self.backbone, self.base.seed)
-            lesson = learn(plan, snapshot, catalogue, samples, number, cache)
-            snapshot = lesson.snapshot
+            classes, items, labels = Labelled.by_name(snapshot.classes.with_classes(shots.names, number), shots)
+            samples = ItemSamples(items, labels, self.backbone, self.base.seed)
+            result = learn(plan, snapshot, classes, samples, number, cache)
+            snapshot = result.snapshot
             seconds.append(_clocks() - started)
             shares.append(_frozen_share(snapshot))
             if version:
                 summary = f"Added {len(photos)} photos: {', '.join(shots.names)}"
-                version = version.then(snapshot, "add", summary, change=lesson.change)
+                version = version.then(snapshot, "add", summary, change=result.change)
             if self.recipe.protocol.evaluate == "every" or number == len(sessions):
                 records.append(self._measure(plan, snapshot, test, number, cache))
         if version and workspace:
@@ -119,46 +125,45 @@ class Experiment:
 
     def _fit(self, plan: Plan, backbone: Backbone, method: Method, cache: Cache) -> Snapshot:
         if method.head == "appended":
-            given = (
-                reference_samples(usable(self.references), self.backbone, self.base.seed) if method.reference else None
-            )
+            items = reference_items(usable(self.references)) if method.reference else []
+            given = ItemSamples(items, [0] * len(items), self.backbone, self.base.seed) if items else None
             return from_own_classes(plan, backbone, given, cache)
         # Neighbouring methods that differ only in how they score or step share one decomposition.
-        key, catalogue = (
-            f"{backbone is self.backbone} {plan.tuning.model_dump_json(include=_BASIS_SETTINGS)}",
-            Catalogue().with_classes(self.schedule.base_names, 0),
-        )
-        snapshot = from_base(plan, backbone, catalogue, self.base, cache, self._bases.get(key))
+        key = f"{backbone is self.backbone} {plan.tuning.model_dump_json(include=_BASIS_SETTINGS)}"
+        classes = Classes().with_classes(self.schedule.base_names, 0)
+        snapshot = from_base(plan, backbone, classes, self.base, cache, self._bases.get(key))
         if snapshot.spaces():
             self._bases = {key: snapshot.spaces()}
         return snapshot
 
     def _measure(self, plan: Plan, snapshot: Snapshot, test: TestSet, number: int, cache: Cache) -> dict[str, Any]:
-        catalogue, rows = snapshot.catalogue, test.rows(snapshot.catalogue)
-        seen = (rows >= 0).nonzero()[:, 0].tolist()
-        features = features_of(plan, snapshot, [test.items[index] for index in seen], cache)
-        logits, labels = torch.cat([snapshot.readout(part) for part in features.split(1024)]), rows[seen]
-        task_of = torch.tensor([entry.session for entry in catalogue.entries])
+        rows = test.rows(snapshot.classes)
+        seen = np.flatnonzero(rows >= 0)
+        vectors = plan.vectors(snapshot.backbone, [test.items[index] for index in seen], cache)
+        readout = snapshot.classifier.tempered
+        logits = np.concatenate([readout(vectors[start : start + 1024]) for start in range(0, len(vectors), 1024)])
+        labels = rows[seen]
+        task_of = np.array([entry.session for entry in snapshot.classes.entries])
         right = logits.argmax(1) == labels
-        told = logits.masked_fill(task_of != task_of[labels, None], -torch.inf).argmax(1) == labels
+        told = np.where(task_of == task_of[labels, None], logits, -np.inf).argmax(1) == labels
         tasks = [
             {
                 "task": task,
                 "accuracy": _mean(right, task_of[labels] == task),
                 "with_identity": _mean(told, task_of[labels] == task),
             }
-            for task in task_of[labels].unique().tolist()
+            for task in np.unique(task_of[labels]).tolist()
         ]
-        return {**scores(catalogue, logits.argmax(1), labels), "session": number, "tasks": tasks}
+        return {**scores(snapshot.classes, logits.argmax(1), labels), "session": number, "tasks": tasks}
 
 
 def _clocks() -> Tensor:
     return torch.tensor([time.perf_counter(), time.process_time()], dtype=torch.float64)
 
 
-def _mean(hits: Tensor, where: Tensor) -> float:
-    return float(hits[where].double().mean())
+def _mean(hits: np.ndarray, where: np.ndarray) -> float:
+    return float(hits[where].mean())
 
 
 def _frozen_share(snapshot: Snapshot) -> float | None:
-    return frozen_shares(snapshot.spaces())["frozen_share"]
+    return frozen_shares(snapshot.spaces()).frozen_share

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import softmax
-from warpedit.catalogue.heads import HEADS, Head, Readout, with_names
 
 from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.examples import GONE, NO_CLASS, Block, Drift, Example, Examples, spread_over_classes, unit
+from warpedit.catalogue.heads import HEADS, Head, Readout, with_names
 from warpedit.catalogue.results import ExampleInfo, NegativeInfo, Neighbour, Prediction, Ranked
 from warpedit.errors import WarpeditError
 from warpedit.lazy import Lazy
@@ -26,6 +26,11 @@ _VALUES_AT_ONCE = 2**22  # inputs × classes
 class HeadSpec:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)  # for `Head.fit`
+
+    def __post_init__(self) -> None:
+        if self.name not in HEADS:
+            choices = ", ".join(name for name in HEADS if name != "appended")
+            raise WarpeditError(f"There is no head {self.name!r}. Choose from {choices}.")
 
     @property
     def kind(self) -> type[Head]:

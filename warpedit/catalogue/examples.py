@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from warpedit.catalogue.heads import Head
 
+from warpedit.catalogue.heads import Head
 from warpedit.lazy import Lazy
 
 # In place of a class id.
@@ -187,6 +187,11 @@ class Examples:
         """Those of `places` that have an id."""
         named = _joined(block.named for block in self.blocks).astype(bool)
         return self.places[named[self.places]]
+
+    @property
+    def newest(self) -> list[Example]:
+        """Those of the last block."""
+        return self.at(range(self._starts[-2], self._starts[-1]))
 
     @property
     def pooled(self) -> list[tuple[str, int]]:

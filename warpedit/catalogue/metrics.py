@@ -2,14 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from warpedit.catalogue.heads.statistics import class_sums
 
 from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.classifier import Classifier, top_columns
 from warpedit.catalogue.examples import Block
+from warpedit.catalogue.heads.statistics import class_sums
 from warpedit.catalogue.results import AddedClass, Confusion, Evaluation, Mistake, Scores
+from warpedit.errors import WarpeditError
 
 _MOST_LEFT_OUT = 2048
 _NEAREST_CLASSES = 3
@@ -35,7 +37,7 @@ def scores(classes: Classes, predicted: np.ndarray, labels: np.ndarray) -> Score
     }
 
 
-def evaluation(classes: Classes, predicted: np.ndarray, labels: np.ndarray, inputs: Sequence[str]) -> Evaluation:
+def evaluation(classes: Classes, predicted: np.ndarray, labels: np.ndarray, inputs: Sequence[Any]) -> Evaluation:
     """`scores`, with the mistakes. `inputs` are what to call each one."""
     names = classes.unique_names
     pairs = list(zip(labels.tolist(), predicted.tolist(), strict=True))
@@ -50,14 +52,23 @@ def evaluation(classes: Classes, predicted: np.ndarray, labels: np.ndarray, inpu
     return {**scores(classes, predicted, labels), "confusion": confusion, "mistakes": mistakes}
 
 
-def precision_and_recall(
-    classifier: Classifier, vectors: np.ndarray, labels: np.ndarray, negatives: np.ndarray
-) -> tuple[float | None, float]:
-    """Of the answers other than "unknown", on labelled `vectors` and on `negatives`, which are of no class."""
+def evaluated(
+    classifier: Classifier, vectors: np.ndarray, labels: np.ndarray, inputs: Sequence[Any], negatives: np.ndarray | None
+) -> Evaluation:
+    """The `evaluation` of labelled `vectors`. With `negatives`, of no class, it has precision and recall too."""
+    predicted = classifier.best_rows(vectors)
+    found = evaluation(classifier.classes, predicted, labels, inputs)
+    if negatives is None:
+        return found
+    if not len(negatives):
+        raise WarpeditError("`negatives` is empty. Give at least one input, or leave it out.")
     answered = classifier.known(vectors)
-    right = int((answered & (classifier.best_rows(vectors) == labels)).sum())
+    right = int((answered & (predicted == labels)).sum())
     answers = int(answered.sum() + classifier.known(negatives).sum())
-    return right / answers if answers else None, right / len(labels)
+    found["negatives"] = len(negatives)
+    found["precision"] = right / answers if answers else None
+    found["recall"] = right / len(labels)
+    return found
 
 
 def confusions(classifier: Classifier) -> list[Confusion]:

@@ -1,4 +1,4 @@
-"""The shapes of what a catalogue or an editor returns, and the command line prints as JSON. At run time they are plain dicts."""
+"""What a catalogue or an editor returns, and the command line prints as JSON. At run time these are plain dicts."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -136,7 +136,7 @@ class Scores(TypedDict):
 
 
 class Mistake(TypedDict):
-    input: str
+    input: Any  # as in a prediction
     label: str
     predicted: str
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warpedit.classifier.results import AddReport, Forgetting
+from warpedit.catalogue.results import AddReport, Forgetting
 from warpedit.cli.inputs import File, gathered
 from warpedit.cli.options import Device, ImageColumn, Json, LabelColumn, Split, TextColumn, Work
 from warpedit.cli.output import percent, say, show_json, show_session, show_table

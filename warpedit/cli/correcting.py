@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warpedit.classifier.results import Correction
+from warpedit.catalogue.results import Correction
 from warpedit.cli.options import Device, Json, Name, Work
 from warpedit.cli.output import say, show_json, show_session
 from warpedit.cli.workspaces import edited

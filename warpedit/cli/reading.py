@@ -24,18 +24,23 @@ def evaluate(
     label_column: LabelColumn = None,
     json: Json = False,
     text_column: TextColumn = None,
+    negatives: Annotated[
+        str | None, typer.Option(metavar="DATA", help="Inputs of no class, with which to measure precision and recall.")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Measure accuracy on labelled data, and list the mistakes."""
-    record = opened(work, device).evaluate(
-        data, split=split, image_column=image_column, label_column=label_column, text_column=text_column
-    )
+    columns = {"image_column": image_column, "label_column": label_column, "text_column": text_column}
+    record = opened(work, device).evaluate(data, split=split, negatives=negatives, **columns)
     if json:
         return show_json(record)
     shares = map(
         percent, (record["accuracy"], record["base_accuracy"], record["novel_accuracy"], record["harmonic_mean"])
     )
     show_table(["inputs", "all", "base", "novel", "harmonic mean"], [[record["count"], *shares]])
+    if "negatives" in record:
+        precision = percent(record["precision"])
+        say(f"With {record['negatives']} negatives, precision is {precision} and recall {percent(record['recall'])}.")
     weakest = sorted(record["per_class"].items(), key=lambda item: item[1])[:5]
     say("Weakest: " + ", ".join(f"{name} {percent(share)}" for name, share in weakest))
     if mistakes := record["mistakes"]:

@@ -1,28 +1,19 @@
-"""Accuracy on labelled data, and on the examples themselves, each left out in turn."""
+"""Accuracy on labelled data."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.fitting import all_left_out
-from warpedit.classifier.metrics import evaluation
-from warpedit.classifier.results import Confusion, Evaluation
-from warpedit.classifier.snapshot import Snapshot
+from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.metrics import evaluated
+from warpedit.catalogue.results import Evaluation
 from warpedit.data.items import Item, Items, checked
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError
-from warpedit.tuning.encoder import Cache
-from warpedit.tuning.plan import Plan
-from warpedit.tuning.samples import ItemSamples
 
 logger = logging.getLogger(__name__)
-
-_MOST_LEFT_OUT = 2048
 
 
 @dataclass(frozen=True)
@@ -34,9 +25,9 @@ class TestSet:
     retired: Sequence[str] = ()  # the classes whose items were left out
 
     @classmethod
-    def of(cls, items: Items, catalogue: Catalogue) -> "TestSet":
-        rows = catalogue.matched(items.names)
-        ids = {name: catalogue.entries[row].id for name, row in rows.items() if row is not None}
+    def of(cls, items: Items, classes: Classes) -> "TestSet":
+        rows = classes.matched(items.names)
+        ids = {name: classes.entries[row].id for name, row in rows.items() if row is not None}
         retired = [name for name in rows if name not in ids]
         if not ids:
             raise WarpeditError(f"Every class in the data has been removed: {', '.join(retired[:20])}.")
@@ -50,48 +41,24 @@ class TestSet:
     def origins(self) -> list[str]:
         return [item.origin for item in self.items]
 
-    def rows(self, catalogue: Catalogue) -> Tensor:
-        """Each item's row in `catalogue`, or −1 where it lacks that class."""
-        return torch.tensor([catalogue.row_of.get(one, -1) for one in self.ids])
-
-    def trained_on(self, snapshot: Snapshot) -> list[bool]:
-        seen = {digest for digest, _ in snapshot.examples.held}
-        return [item.digest in seen for item in self.items]
+    def rows(self, classes: Classes) -> np.ndarray:
+        """Each item's row in `classes`, or −1 where it lacks that class."""
+        return classes.rows_of(np.array(self.ids))
 
 
-def features_of(plan: Plan, snapshot: Snapshot, items: Sequence[Item], cache: Cache | None = None) -> Tensor:
-    """(items, width), for checked items. With a cache, other weights of the tuned layers cost less."""
-    samples = ItemSamples(items, [0] * len(items), snapshot.backbone)
-    return plan.reader(snapshot.backbone, cache, exact=True).features(samples, 1, "Evaluating")[:, 0]
-
-
-def logits_of(snapshot: Snapshot, features: Tensor) -> Tensor:
-    return snapshot.classifier.head(features)
-
-
-def best_rows(snapshot: Snapshot, features: Tensor) -> Tensor:
-    return torch.cat([logits_of(snapshot, part).argmax(1) for part in features.split(512)])
-
-
-def evaluate(version: Version, items: Items) -> Evaluation:
-    snapshot = version.snapshot
-    snapshot.require_classes()
-    test = TestSet.of(items, snapshot.catalogue)
-    if seen := sum(test.trained_on(snapshot)):
+def evaluate(version: Version, items: Items, negatives: Items | None = None) -> Evaluation:
+    classifier = version.classifier
+    classifier.require_classes()
+    test = TestSet.of(items, classifier.classes)
+    strangers = checked(negatives) if negatives else None
+    owners = classifier.examples.owners([item.digest for item in test.items])
+    if seen := sum(item.digest in owners for item in test.items):
         logger.warning("%d of these %ss were used for training, which flatters the accuracy.", seen, items.noun)
-    predicted = best_rows(snapshot, features_of(version.plan, snapshot, test.items))
-    return evaluation(snapshot.catalogue, predicted, test.rows(snapshot.catalogue), test.origins)
-
-
-def confusions(snapshot: Snapshot) -> list[Confusion]:
-    if len(snapshot.catalogue) < 2:
-        return []
-    left = all_left_out(snapshot.fitted_head(), snapshot.catalogue, snapshot.examples, _MOST_LEFT_OUT)
-    names, tried = snapshot.catalogue.unique_names, Counter(left.labels.tolist())
-    pairs = Counter(zip(left.labels.tolist(), left.logits.argmax(1).tolist(), strict=True))
-    found = [
-        Confusion(label=names[row], taken_for=names[answer], count=count, of=tried[row])
-        for (row, answer), count in sorted(pairs.items())
-        if row != answer
-    ]
-    return sorted(found, key=lambda one: (-one["count"] / one["of"], -one["count"]))
+    others = None
+    if strangers:
+        strangers.warn_of_skips()
+        if seen := len({one.digest for one in classifier.negatives.with_digests([i.digest for i in strangers.items])}):
+            logger.warning("%d of these negatives were rejected before, which flatters the precision.", seen)
+        others = version.embedder.plain(strangers.items, "Evaluating the negatives")
+    vectors = version.embedder.plain(test.items, "Evaluating")
+    return evaluated(classifier, vectors, test.rows(classifier.classes), test.origins, others)

@@ -4,17 +4,17 @@ import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
 from PIL import ImageOps
-from torch import Tensor
 
-from warpedit.classifier.metrics import evaluation, scores
+from warpedit.catalogue.metrics import evaluation, scores
 from warpedit.data.items import NOUNS, Items
-from warpedit.editing.measuring import TestSet, best_rows, features_of
+from warpedit.editing.learners import learner_of
+from warpedit.editing.measuring import TestSet
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
 from warpedit.export.report import Measured, Miss, WeakClass, render_report
 from warpedit.export.staging import write_page
-from warpedit.tuning.encoder import Cache
 
 _WEAKEST = 8
 _THUMBNAILS = 4
@@ -33,22 +33,32 @@ def _page(version: Version, items: Items | None) -> str:
     if items is None:
         recorded = {session.number: session.accuracy for session in manifest.sessions if session.accuracy}
         return render_report(manifest, noun, recorded, _weakest_by_estimate(version))
-    version.snapshot.require_classes()
-    test, accuracies, cache, past = TestSet.of(items, version.snapshot.catalogue), {}, Cache(), version
+    version.classifier.require_classes()
+    test = TestSet.of(items, version.classifier.classes)
+    accuracies = {}
+    past = version
+    vectors_under = learner_of(past.origin).reader(test.items)
     for number in manifest.kept:
-        earlier, past = past, past.at(number)
-        cache = cache if past.origin is earlier.origin else Cache()
-        rows = test.rows(past.snapshot.catalogue)
+        origin = past.origin
+        past = past.at(number)
+        if past.origin is not origin:
+            vectors_under = learner_of(past.origin).reader(test.items)
+        rows = test.rows(past.classifier.classes)
         if (rows >= 0).any():
-            predicted = best_rows(past.snapshot, features_of(past.plan, past.snapshot, test.items, cache))
-            if accuracy := as_accuracy(scores(past.snapshot.catalogue, predicted, rows)):
+            predicted = past.classifier.best_rows(vectors_under(past.backbone))
+            if accuracy := as_accuracy(scores(past.classifier.classes, predicted, rows)):
                 accuracies[number] = accuracy
     return render_report(manifest, noun, accuracies, *_mistakes(version, test, rows, predicted))
 
 
-def _mistakes(version: Version, test: TestSet, rows: Tensor, predicted: Tensor) -> tuple[list[WeakClass], Measured]:
-    catalogue, is_text = version.snapshot.catalogue, version.backbone.kind == "text"
-    names, counts, wrong = catalogue.unique_names, Counter(rows.tolist()), defaultdict(list)
+def _mistakes(
+    version: Version, test: TestSet, rows: np.ndarray, predicted: np.ndarray
+) -> tuple[list[WeakClass], Measured]:
+    classes = version.classifier.classes
+    is_text = version.backbone.kind == "text"
+    names = classes.unique_names
+    counts = Counter(rows.tolist())
+    wrong = defaultdict(list)
     for item, row, answer in zip(test.items, rows.tolist(), predicted.tolist(), strict=True):
         if row != answer:
             wrong[row].append((item, names[answer]))
@@ -64,11 +74,11 @@ def _mistakes(version: Version, test: TestSet, rows: Tensor, predicted: Tensor) 
         names[row]: [Miss(item.origin, item.open() if is_text else None, answer) for item, answer in wrong[row][:most]]
         for row in ranked
     }
-    return weakest, Measured(evaluation(catalogue, predicted, rows, test.origins)["confusion"], misses)
+    return weakest, Measured(evaluation(classes, predicted, rows, test.origins)["confusion"], misses)
 
 
 def _weakest_by_estimate(version: Version) -> list[WeakClass]:
-    workspace, names = version.workspace, {entry.id: entry.name for entry in version.snapshot.catalogue.entries}
+    workspace, names = version.workspace, {entry.id: entry.name for entry in version.classifier.classes.entries}
     reports = [workspace.read_json(session.report) for session in workspace.manifest.sessions if session.report]
     latest = {one["id"]: one for report in reports for one in report.get("classes", [])}
     estimates = [

@@ -2,13 +2,11 @@
 
 import logging
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 import warpedit
-from warpedit.classifier.snapshot import Snapshot
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError, listing
@@ -16,7 +14,8 @@ from warpedit.export import hub
 from warpedit.export.card import write_card
 from warpedit.export.formats import export as write_export
 from warpedit.export.formats import write_stock
-from warpedit.export.shipment import Shipment
+from warpedit.export.shipment import Model, Shipment
+from warpedit.snapshot import Snapshot
 from warpedit.store.manifest import Accuracy, Manifest
 
 logger = logging.getLogger(__name__)
@@ -24,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 def export(version: Version, out: str | os.PathLike[str], kind: str, int8: bool) -> dict[str, Any]:
     snapshot, manifest = version.snapshot, version.workspace.manifest
-    snapshot.require_classes()
-    warn_if_stale(snapshot)
+    snapshot.classifier.require_classes()
+    warn_if_stale(snapshot.classifier)
     return write_export(_shipment(version), out, kind, lambda at: write_card(at, manifest, snapshot, kind), int8)
 
 
@@ -47,7 +46,7 @@ def push(
         latest = accuracy if number == version.session.number else None
         write_card(folder, manifest.up_to(number), past.snapshot, kind, repo, latest)
 
-    warn_if_stale(version.snapshot)
+    warn_if_stale(version.classifier)
     return hub.push(version.workspace, repo, private, write_root, sessions, model_only)
 
 
@@ -57,13 +56,13 @@ def _has_stock_export(manifest: Manifest, number: int) -> bool:
 
 
 def _check_model_only(snapshot: Snapshot) -> None:
-    snapshot.require_classes()
-    if not isinstance(snapshot.readout, nn.Linear):
+    snapshot.classifier.require_classes()
+    if not snapshot.classifier.tempered.is_linear:
         raise WarpeditError(
             "The gkeal head is made of its examples' vectors, so it cannot go up without them. Push it to a private "
-            "repo without --model-only, or start a workspace with --head whitened."
+            "repo without `model_only`, or start a workspace with the whitened head."
         )
-    if lone := [entry.name for entry in snapshot.catalogue.entries if entry.examples == 1 and not entry.builtin]:
+    if lone := [entry.name for entry in snapshot.classes.entries if entry.examples == 1 and not entry.builtin]:
         logger.warning("These classes have one example, whose vector their weights give away:%s", listing(lone, 10))
 
 
@@ -73,7 +72,8 @@ def _shipment(version: Version) -> Shipment:
         "version": warpedit.__version__,
         "session": version.session.number,
         "session_id": version.session.id,
-        "class_ids": [entry.id for entry in snapshot.catalogue.entries],
-        "calibration": snapshot.calibration and snapshot.calibration.model_dump(),
+        "class_ids": [entry.id for entry in snapshot.classes.entries],
+        "calibration": version.session.calibration and asdict(version.session.calibration),
+        "encoder": version.encoder,
     }
-    return Shipment(snapshot.classifier, snapshot.catalogue.names, notes)
+    return Shipment(Model(snapshot), snapshot.classes.names, notes)

@@ -6,30 +6,36 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.fitting import HeadSpec
-from warpedit.classifier.snapshot import Snapshot
-from warpedit.data.items import Items, checked, distinct
+import torch
+
+from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.classifier import HeadSpec
+from warpedit.catalogue.heads import USUAL_HEADS
+from warpedit.catalogue.heads.appended import MOST_REFERENCES
+from warpedit.data.items import Item, Items, checked, distinct
+from warpedit.editing.learners import Labelled, Learner, new_learner
 from warpedit.editing.version import Version
 from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
-from warpedit.heads import USUAL_HEADS
-from warpedit.heads.appended import MOST_REFERENCES
 from warpedit.locations import is_hub_id
-from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning
-from warpedit.tuning.adapting import Adapted, adapt
-from warpedit.tuning.plan import Plan, resolve_tune
-from warpedit.tuning.processes import Processes
-from warpedit.tuning.samples import ItemSamples
-from warpedit.tuning.starting import from_base, from_own_classes, own_labels, train_on_base
+from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning, resolve_tune
+from warpedit.snapshot import Snapshot, own_labels
 
 logger = logging.getLogger(__name__)
 
 
+class Start(NamedTuple):
+    learner: Learner
+    snapshot: Snapshot
+    adaptation: str | None  # what trials on the base set chose, in words
+
+
 @dataclass(frozen=True)
 class Method:
+    """The options that say how a workspace learns."""
+
     head: str
     tune: str
     layers: str | Sequence[str] = "auto"
@@ -39,14 +45,14 @@ class Method:
 
     def __post_init__(self) -> None:
         if not 0 <= (self.epochs or 0) <= MOST_EPOCHS:
-            raise WarpeditError(f"--base-epochs is {self.epochs}. It must be from 0 to {MOST_EPOCHS:,}.")
+            raise WarpeditError(f"`base_epochs` is {self.epochs}. It must be from 0 to {MOST_EPOCHS:,}.")
         if not -(2**63) <= self.seed < 2**63:
-            raise WarpeditError("--seed is too large. It must fit in 64 bits.")
+            raise WarpeditError("`seed` is too large. It must fit in 64 bits.")
         if self.seconds is not None and not 0 <= self.seconds < math.inf:
-            raise WarpeditError(f"--time-budget is {self.seconds}. It is a number of seconds, from 0.")
+            raise WarpeditError(f"`time_budget` is {self.seconds}. It is a number of seconds, from 0.")
         if self.seconds and not self.adapts:
             raise WarpeditError(
-                "--time-budget is for choosing how to adapt the model to --base. That is off with --base-epochs, "
+                "`time_budget` is for choosing how to adapt the model to `base`. That is off with `base_epochs`, "
                 "with chosen layers, and where the backbone is frozen."
             )
 
@@ -61,21 +67,21 @@ class Method:
             return replace(method, tune="none")  # sessions cost old intents more than the new ones gain
         return method
 
-    def adapted(self, plan: Plan, samples: ItemSamples) -> Adapted:
-        """The plan and the backbone for session 0. Given epochs change the samples' own backbone."""
-        if self.adapts and plan.layers:
-            return adapt(plan, samples, self.seconds)
-        if self.epochs and len(samples.labels.unique()) > 1:
-            train_on_base(plan, samples.backbone, samples, self.epochs)
-        return Adapted(plan, samples.backbone, None)
-
-    def plan(self, backbone: Backbone, processes: Processes) -> Plan:
+    def learner(self, backbone: Backbone, device: torch.device) -> Learner:
         tuning = REFERENCE_TUNING if self.head == "appended" else Tuning()
         if self.layers != "auto":
             names = [self.layers] if isinstance(self.layers, str) else list(self.layers)
             tuning = tuning.model_copy(update={"layers": names})
-        head, backbone = HeadSpec(self.head), backbone.to(processes.device)
-        return Plan.make(backbone, backbone.probe(1), head, self.tune, within_backbone(tuning), processes)
+        return new_learner(backbone, HeadSpec(self.head), self.tune, within_backbone(tuning), self.seed, device)
+
+    def from_base(self, learner: Learner, backbone: Backbone, base: Labelled) -> Start:
+        """Session 0, after whatever training on the base set was asked for or pays."""
+        adaptation = None
+        if self.adapts or self.epochs:
+            from warpedit.editing.tuned import adapted
+
+            learner, backbone, adaptation = adapted(learner, backbone, base, self.epochs, self.seconds)
+        return Start(learner, learner.from_base(backbone, base), adaptation)
 
 
 def resolve_method(
@@ -83,23 +89,23 @@ def resolve_method(
 ) -> tuple[str, str]:
     """The head and tuning that these options mean. Refuses combinations that cannot work."""
     if base and reference:
-        raise WarpeditError("Give --base (a new head) or --reference (keep the model's classes), not both.")
+        raise WarpeditError("Give `base` (a new head) or `reference` (keep the model's classes), not both.")
     if empty and (base or reference or epochs):
-        option = "--base" if base else "--reference" if reference else "--base-epochs"
-        raise WarpeditError(f"--empty starts with no classes and no examples, so it cannot go with {option}.")
+        option = "base" if base else "reference" if reference else "base_epochs"
+        raise WarpeditError(f"`empty` starts with no classes and no examples, so it cannot go with `{option}`.")
     if (base or empty) and head == "appended":
-        raise WarpeditError("The appended head keeps the model's own classes. Leave out --base and --empty to get it.")
+        raise WarpeditError("The appended head keeps the model's own classes. Leave out `base` and `empty` to get it.")
     if empty and tune == "warp":
-        raise WarpeditError("--tune warp protects what the base classes need, and --empty has none. Use --base.")
+        raise WarpeditError('`tune="warp"` protects what the base classes need, and `empty` has none. Use `base`.')
     if base or empty:
         return head or "whitened", resolve_tune(head or "whitened", tune or ("none" if empty else None))
     if head not in (None, "appended") or epochs:
-        option = "--base-epochs" if epochs else f"--head {head}"
-        raise WarpeditError(f"{option} needs --base DATA. Without it the model keeps its own head.")
+        option = "base_epochs" if epochs else f'head="{head}"'
+        raise WarpeditError(f"`{option}` needs `base`. Without it the model keeps its own head.")
     if resolve_tune("appended", tune) != "none" and not reference:
         raise WarpeditError(
-            f"--tune {tune} needs examples of what the model must go on recognising. Give --reference with a "
-            "few hundred ordinary unlabelled ones, or --base with labelled ones."
+            f'`tune="{tune}"` needs examples of what the model must go on recognising. Give `reference` with a '
+            "few hundred ordinary unlabelled ones, or `base` with labelled ones."
         )
     return "appended", resolve_tune("appended", tune)
 
@@ -112,30 +118,28 @@ def check_present(*sources: Any) -> None:
 
 
 def begin(
-    backbone: Backbone, method: Method, given: Items | None, processes: Processes, provenance: dict[str, Any]
+    backbone: Backbone, method: Method, given: Items | None, device: torch.device, provenance: dict[str, Any]
 ) -> Version:
     """`given` is the base set, or for the appended head the references."""
     if method.head == "appended":
         own_labels(backbone)
     elif given:
-        Catalogue().with_classes(given.names, 0)  # refuses bad names, or too many, before any work
-    plan, given = method.plan(backbone, processes), given and usable(given)
-    choice = None
+        Classes().with_classes(given.names, 0)  # refuses bad names, or too many, before any work
+    learner = method.learner(backbone, device)
+    given = given and usable(given)
     if method.head == "appended":
-        snapshot = from_own_classes(plan, backbone, reference_samples(given, backbone, method.seed) if given else None)
-        summary = f"Started with {len(snapshot.catalogue)} classes of the model's own"
+        start = Start(learner, learner.from_own_classes(backbone, reference_items(given) if given else []), None)
+        summary = f"Started with {len(start.snapshot.classes)} classes of the model's own"
     elif given:
-        catalogue = Catalogue().with_classes(given.names, session=0)
-        samples = samples_of(given, catalogue, backbone, method.seed)
-        plan, backbone, choice = method.adapted(plan, samples)
-        snapshot = from_base(plan, backbone, catalogue, samples)
-        summary = f"Started with {len(catalogue)} classes from {len(given)} {given.noun}s"
+        start = method.from_base(learner, backbone, Labelled.by_name(Classes().with_classes(given.names, 0), given))
+        summary = f"Started with {len(start.snapshot.classes)} classes from {len(given)} {given.noun}s"
     else:
-        snapshot, summary = Snapshot.empty(backbone), "Started with no classes"
+        start = Start(learner, Snapshot.empty(backbone, learner.spec), None)
+        summary = "Started with no classes"
     summary += f", skipping {len(given.skipped)} file(s)" if given and given.skipped else ""
-    summary += f"; {choice}" if choice else ""
-    provenance = provenance | {"base_epochs": method.epochs, "adaptation": choice}
-    return Version.first(snapshot, plan, summary, seed=method.seed, **provenance)
+    summary += f"; {start.adaptation}" if start.adaptation else ""
+    provenance = provenance | {"seed": method.seed, "base_epochs": method.epochs, "adaptation": start.adaptation}
+    return Version.first(start.snapshot, start.learner.tuning, start.learner.plan, summary, **provenance)
 
 
 def within_backbone(tuning: Tuning) -> Tuning:
@@ -145,16 +149,10 @@ def within_backbone(tuning: Tuning) -> Tuning:
     return tuning.model_copy(update={"layers": [f"model.{name}" for name in tuning.layers]})
 
 
-def samples_of(items: Items, catalogue: Catalogue, backbone: Backbone, seed: int) -> ItemSamples:
-    rows = {name: catalogue.row(name) for name in items.names}
-    return ItemSamples(items.items, [rows[item.label or ""] for item in items.items], backbone, seed)
-
-
-def reference_samples(references: Items, backbone: Backbone, seed: int) -> ItemSamples:
+def reference_items(references: Items) -> list[Item]:
     if len(references) > MOST_REFERENCES:
         logger.warning("Using %d of the %d reference %ss.", MOST_REFERENCES, len(references), references.noun)
-    items = references.items[:MOST_REFERENCES]
-    return ItemSamples(items, [0] * len(items), backbone, seed)
+    return references.items[:MOST_REFERENCES]
 
 
 def usable(items: Items) -> Items:

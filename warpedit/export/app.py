@@ -10,10 +10,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
-from warpedit.classifier.classifier import Classifier
 from warpedit.errors import WarpeditError
 from warpedit.export.pixels import preparation
-from warpedit.export.shipment import Shipment, discarded
+from warpedit.export.shipment import Model, Shipment, discarded
 from warpedit.export.tracing import open_session, trace, write_config
 from warpedit.export.weights import quantise, to_float32
 
@@ -26,12 +25,12 @@ _MOST_DRIFT = 0.15
 
 
 class _Answer(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.classifier = classifier
+        self.model = model
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = self.classifier(pixels)
+        outputs = self.model(pixels)
         return outputs.logits.softmax(1)[0], outputs.known[0], outputs.features[0]
 
 
@@ -68,7 +67,7 @@ def _check(whole: Any, front: Any, answer: _Answer) -> None:
     """Both sides start from the graph's own pixels, which `preparation` has compared already."""
     for picture in _pictures(3):
         probabilities, known, embedding = whole.run(None, {"image": picture})
-        expected = answer.classifier(torch.from_numpy(front.run(None, {"image": picture})[0]))
+        expected = answer.model(torch.from_numpy(front.run(None, {"image": picture})[0]))
         shares, features = expected.logits.softmax(1)[0].numpy(), expected.features[0].numpy()
         errors = np.abs(probabilities - shares).max(), _drift(embedding, features)
         misjudged = bool(known) != bool(expected.known) and abs(float(expected.familiarity) - 0.5) > _ON_THE_LINE

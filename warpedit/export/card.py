@@ -8,10 +8,10 @@ from urllib.parse import urljoin
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from warpedit.classifier.snapshot import Snapshot
 from warpedit.data.items import NOUNS
 from warpedit.encoders.loading import licence
 from warpedit.locations import HUB_ID
+from warpedit.snapshot import Snapshot
 from warpedit.store.manifest import Accuracy, Manifest
 
 _MOST_LISTED = 300
@@ -27,7 +27,7 @@ def write_card(
 ) -> None:
     """`kind` is an export's format, or "state" for a repo that only warpedit can load."""
     setup, session = manifest.setup, manifest.sessions[-1]
-    backbone, catalogue = snapshot.backbone, snapshot.catalogue
+    backbone = snapshot.backbone
     base_model = setup.model if setup.model and HUB_ID.fullmatch(setup.model) else None
     data = ModelCardData(
         base_model=base_model,
@@ -41,7 +41,7 @@ def write_card(
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": markdown_text, "percent": percent}
     template = environment.get_template("card.md.jinja")
-    taught = [entry for entry in catalogue.entries if not entry.builtin]
+    taught = [entry for entry in snapshot.classes.entries if not entry.builtin]
     text = template.render(
         front_matter=data.to_yaml(),
         base_model=base_model,
@@ -51,7 +51,7 @@ def write_card(
         repo=repo,
         noun=NOUNS[backbone.kind],
         usage=backbone.usage(repo, f"session-{session.number}") if repo else backbone.usage("."),
-        builtin=len(catalogue) - len(taught),
+        builtin=len(snapshot.classes) - len(taught),
         classes=taught[:_MOST_LISTED],
         unlisted=max(0, len(taught) - _MOST_LISTED),
         measured=measured | ({session.number: accuracy} if accuracy else {}),

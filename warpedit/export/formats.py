@@ -24,7 +24,7 @@ def export(
     """Write the export with its card, and say what was written."""
     single, found = is_single_file(out, kind), {}
     _refuse_early(shipment, kind, int8, single)
-    size = sum(tensor.nbytes for tensor in (*shipment.classifier.parameters(), *shipment.classifier.buffers()))
+    size = sum(tensor.nbytes for tensor in (*shipment.model.parameters(), *shipment.model.buffers()))
     if (single or kind == "app") and size > MAX_ONNX_FILE_BYTES:
         raise _too_large(size)
     with staged(out, kind) as folder:
@@ -45,12 +45,12 @@ def export(
 
 
 def write_stock(shipment: Shipment, folder: Path) -> None:
-    if not isinstance(shipment.classifier.head, nn.Linear):
+    if not isinstance(shipment.model.head, nn.Linear):
         raise WarpeditError(
             "The gkeal head is a kernel machine, which no stock model can hold. Export with --format onnx, "
             "or start a workspace with --head whitened."
         )
-    weight, bias = shipment.classifier.head.weight.detach(), shipment.classifier.head.bias.detach()
+    weight, bias = shipment.model.head.weight.detach(), shipment.model.head.bias.detach()
     if len(weight) == 1:  # the pipeline takes the sigmoid of a lone logit, and a lone class is certain
         weight, bias = torch.zeros_like(weight), torch.full_like(bias, 20)
     shipment.backbone.write_stock(folder, weight, bias, shipment.names, shipment.notes | {"format": "stock"})

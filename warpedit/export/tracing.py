@@ -15,11 +15,10 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from warpedit.classifier.classifier import Classifier
 from warpedit.encoders.text import TextBackbone
 from warpedit.encoders.tokens import probe_sentences
 from warpedit.errors import WarpeditError
-from warpedit.export.shipment import Shipment
+from warpedit.export.shipment import Model, Shipment
 from warpedit.runtime import EXACT_FLAGS
 
 OPSET = 18  # the first whose Resize can antialias
@@ -62,9 +61,9 @@ def write_config(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 
 class _Logits(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.backbone, self.head = classifier.backbone, classifier.head
+        self.backbone, self.head = model.backbone, model.head
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.head(self.backbone(pixels))

@@ -1,43 +1,44 @@
 """The heads of format 1, which stored statistics and not the classifier.
 
 This is the arithmetic that gave that format's answers, with its constants. It must never be retuned, and so it
-borrows nothing from `heads/`.
+borrows nothing from `catalogue/heads/`.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpedit.classifier.examples import Block
-from warpedit.heads import HEADS, AppendedHead, Head
-from warpedit.store.codec import Tensors
+from warpedit.catalogue.examples import Block
+from warpedit.store.codec import Arrays
 
 
-def readout_tensors(head: str, state: Tensors) -> dict[str, Tensor]:
+def answering_arrays(head: str, arrays: Arrays) -> dict[str, np.ndarray]:
+    """The readout that these statistics gave, under the names that later formats store it by."""
+    readout = _readout(head, {key: torch.from_numpy(array) for key, array in arrays.items()})
+    return {f"head.{key}": tensor.numpy() for key, tensor in readout.items()}
+
+
+def appended_block(state: Arrays, class_ids: Sequence[int]) -> Block:
+    """The added examples of an appended head, which have no hashes. `class_ids` are those of all its rows."""
+    owners = np.array(class_ids)[len(state["weight"]) + state["owners"]]
+    blank = [""] * len(owners)
+    return Block(state["shots"], owners, np.zeros_like(owners), blank, blank, [None] * len(owners))
+
+
+def _readout(head: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
     if head == "gkeal":
         excess = (state["shots"] * state["copies"] * state["xi"] / state["class_size"]).clamp(min=1)
         weight = state["scale"] * state["W"] / excess[:, None] ** 0.5
-        return {"centres": state["centres"], "beta": state["beta"], "weight": weight}
+        return {"centres": state["centres"].double(), "beta": state["beta"].double(), "weight": weight.double()}
     if head == "prototype":
-        weight, bias = state["scale"] * F.normalize(state["sums"], dim=1), torch.zeros(len(state["sums"]))
+        weight = state["scale"] * F.normalize(state["sums"], dim=1)
+        bias = torch.zeros(len(weight))
     else:
         weight, bias = {"whitened": _whitened, "appended": _appended}[head](**state)  # type: ignore[operator]
     return {"weight": weight.float(), "bias": bias.float()}
-
-
-def pooled_head(head: str, state: Tensors) -> Head:
-    """The statistics as a head that can count more examples."""
-    if head == "appended":
-        return AppendedHead.on(state["weight"], state["bias"], state["references"])
-    return HEADS[head](**state)
-
-
-def appended_block(state: Tensors, class_ids: Sequence[int]) -> Block:
-    """The added examples of an appended head. `class_ids` are those of all its rows."""
-    owners = [class_ids[len(state["weight"]) + owner] for owner in state["owners"].tolist()]
-    return Block(state["shots"], owners, (), (), 0)
 
 
 def _whitened(

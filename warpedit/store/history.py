@@ -1,7 +1,9 @@
 """What `log` and `classes` show. Neither needs the model."""
 
-from warpedit.classifier.results import ClassInfo, LogEntry
-from warpedit.store.index import read_catalogue, read_index
+from dataclasses import asdict
+
+from warpedit.catalogue.results import ClassInfo, LogEntry
+from warpedit.store.index import read_classes, read_index
 from warpedit.store.workspace import Workspace
 
 
@@ -16,7 +18,7 @@ def log_entries(workspace: Workspace) -> list[LogEntry]:
             "frozen_share": session.frozen_share,
             "frozen_of_freezable": session.frozen_of_freezable,
             "accuracy": session.accuracy.model_dump() if session.accuracy else None,
-            "calibration": session.calibration.model_dump() if session.calibration else None,
+            "calibration": asdict(session.calibration) if session.calibration else None,
             "restores": session.restores,
             "pruned": session.state is None,
         }
@@ -25,4 +27,4 @@ def log_entries(workspace: Workspace) -> list[LogEntry]:
 
 
 def class_entries(workspace: Workspace) -> list[ClassInfo]:
-    return read_catalogue(workspace, read_index(workspace, workspace.current)).describe()
+    return read_classes(workspace, read_index(workspace, workspace.current)).describe()

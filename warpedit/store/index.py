@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from warpedit.classifier.catalogue import Catalogue
+from warpedit.catalogue.classes import ClassEntry, Classes
 from warpedit.errors import WarpeditError
-from warpedit.records import ClassEntry, Record, parse
+from warpedit.records import Record, parse
+from warpedit.store import format2
 from warpedit.store.manifest import Format1State, Name, Session, Setup
 from warpedit.store.workspace import Workspace
 
@@ -20,24 +21,39 @@ class PoolFiles(Record):
     class_ids: list[int] | None = None  # where they are no longer those that `hashes` gives
 
 
+class Inputs(Record):
+    """The files of an `Examples`."""
+
+    blocks: list[Name] = []
+    moved: dict[int, list[int]] = {}
+    drifts: list[tuple[int, Name]] = []
+
+
 class Index(Record):
     own: Name | None = None  # the model's own classes, which seldom change
     classes: list[ClassEntry] = []
     retired: list[str] = []
     pool: PoolFiles | None = None
-    blocks: list[Name] = []
-    moved: dict[int, list[int]] = {}
+    examples: Inputs = Inputs()
+    held_out: Inputs = Inputs()
+    negatives: Inputs = Inputs()
+    calibrated_on: Name | None = None  # format 2's one file of held-out inputs and negatives
     classifier: dict[str, Rows] = {}  # empty for format 1, where the pool's head gives it
     tuned: Name | None = None  # the tuned layers whole, in place of the starting ones
     changes: list[tuple[Name, Name | None]] = []  # to add to those, each under its masks
     masks: Name | None = None
-    held_out: Name | None = None
+
+    def collections(self) -> dict[str, Inputs]:
+        return {"examples": self.examples, "held_out": self.held_out, "negatives": self.negatives}
 
     def names(self) -> Iterator[str]:
         pool = (self.pool.head, self.pool.hashes) if self.pool else ()
         rows = (name for runs in self.classifier.values() for name, _, _ in runs)
         changes = (name for pair in self.changes for name in pair)
-        return filter(None, (self.own, *pool, *self.blocks, *rows, self.tuned, *changes, self.masks, self.held_out))
+        blocks = (name for inputs in self.collections().values() for name in inputs.blocks)
+        drifts = (name for inputs in self.collections().values() for _, name in inputs.drifts)
+        tuning = (self.tuned, *changes, self.masks)
+        return filter(None, (self.own, *pool, *blocks, *drifts, self.calibrated_on, *rows, *tuning))
 
     def lineage(self, setup: Setup) -> str:
         """Equal for states whose tuned layers are equal."""
@@ -64,7 +80,7 @@ class _Pooled(Record):
 def read_index(workspace: Workspace, session: Session) -> Index:
     state = workspace.session(session.number).state
     if not isinstance(state, Format1State):
-        return parse(Index, workspace.read_json(str(state)), str(state))
+        return parse(Index, format2.state(workspace.read_json(str(state))), str(state))
     entries = [
         {key: value for key, value in one.items() if key != "photos"} for one in _dicts(workspace, state.classes)
     ]
@@ -72,12 +88,13 @@ def read_index(workspace: Workspace, session: Session) -> Index:
     # The appended head kept its examples' features, though not which hash is whose.
     shots = any(one.builtin for one in classes) and not classes[-1].builtin
     pool = PoolFiles(head=state.head, hashes=state.classes)
-    return Index(classes=classes, pool=pool, blocks=[state.head] * shots, tuned=state.tuned, masks=state.masks)
+    examples = Inputs(blocks=[state.head] if shots else [])
+    return Index(classes=classes, pool=pool, examples=examples, tuned=state.tuned, masks=state.masks)
 
 
-def read_catalogue(workspace: Workspace, index: Index) -> Catalogue:
+def read_classes(workspace: Workspace, index: Index) -> Classes:
     own = parse(_Classes, {"classes": workspace.read_json(index.own)}, index.own).classes if index.own else []
-    return Catalogue(own + index.classes, workspace.current.next_id, index.retired)
+    return Classes(own + index.classes, workspace.current.next_id, index.retired)
 
 
 def read_hashes(workspace: Workspace, name: str) -> dict[int, list[str]]:

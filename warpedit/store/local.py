@@ -23,7 +23,6 @@ class Local:
     def __init__(self, folders: list[Path]) -> None:
         self._folders = folders  # shared with the owner, who adds to it
         self._sources: dict[str, Content] = {}
-        self.dropped: set[str] = set()
 
     def put_sources(self, examples_file: str, sources: Sequence[str | None]) -> None:
         if any(sources):
@@ -49,9 +48,6 @@ class Local:
         for name in wanted & sizes_in(folder / LOCAL).keys():
             with suppress(FileNotFoundError):
                 self._sources[name] = held(folder / LOCAL / name)
-
-    def drop_thumbnails(self, folder: Path) -> None:
-        self.dropped.clear()
 
     def weights(self, key: str) -> bytes | None:
         """The tuned layers that `key` names, if some folder has them whole."""

@@ -2,21 +2,24 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
+from warpedit.catalogue.classifier import Calibration, HeadSpec
 from warpedit.errors import WarpeditError
-from warpedit.records import Calibration, Record, Share, TuneMode, Tuning, parse
+from warpedit.records import Record, Share, TuneMode, Tuning, parse
 from warpedit.store.migration import from_format_1
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "warpedit.json"
 STATE = "state"
 # The only names that a manifest may give, so that it cannot point outside its folder.
 STORED_NAME = r"[a-z]+-[0-9a-f]{16}\.(json|safetensors)"
 Name = Annotated[str, Field(pattern=f"^{STORED_NAME}$")]
-Action = Literal["init", "add", "remove", "rename", "calibrate", "rollback", "forget", "move", "merge", "rebuild"]
+Action = Literal[
+    "init", "add", "remove", "rename", "calibrate", "rollback", "forget", "move", "merge", "rebuild", "reject"
+]
 
 
 class Stored(Record):
@@ -53,6 +56,10 @@ class Setup(Record):
     text_tower: Stored | None = None
 
     @property
+    def spec(self) -> HeadSpec:
+        return HeadSpec(self.head, self.head_options)
+
+    @property
     def files(self) -> list[Stored]:
         return [one for one in (self.description, self.weights, self.bases, self.text_tower) if one]
 
@@ -63,6 +70,14 @@ class Accuracy(Record):
     base_accuracy: Share | None
     novel_accuracy: Share | None
     harmonic_mean: Share | None
+
+
+class FrozenShares(NamedTuple):
+    """How much of the tuned layers is protected. The fields are those of a `Session`."""
+
+    frozen_share: float | None = None  # of all their weights
+    frozen_of_freezable: float | None = None  # of the coordinates that the bases give, and so can be frozen
+    frozen_by_layer: dict[str, float] = {}
 
 
 class Format1State(Record):

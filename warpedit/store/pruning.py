@@ -1,14 +1,13 @@
 """Dropping old sessions, and with them every example and row that the others do not use."""
 
-from dataclasses import replace
 from itertools import takewhile
 
-from warpedit.classifier.examples import GONE
-from warpedit.store.codec import Tensors, layer_tensors, put_tensors
-from warpedit.store.index import Index, Rows, read_index
+from warpedit.catalogue.examples import GONE
+from warpedit.store.codec import Arrays
+from warpedit.store.index import Index, Inputs, Rows, read_index
 from warpedit.store.manifest import Manifest, Session
 from warpedit.store.origin import Origin
-from warpedit.store.reading import read_backbone, read_block
+from warpedit.store.reading import read_block
 from warpedit.store.rows import put_rows, read_rows
 from warpedit.store.workspace import Workspace
 from warpedit.store.writing import put_block
@@ -40,46 +39,41 @@ def pruned(workspace: Workspace, keep: int, origin: Origin) -> Workspace:
     return Workspace(Manifest(setups=manifest.setups, sessions=sessions), workspace.files)
 
 
-def example_ids(workspace: Workspace) -> set[str]:
-    """Those of all examples that the files hold, forgotten or not."""
-    names = [name for name in workspace.listed if name.startswith("examples-")]
-    return {one for name in names for one in read_block(workspace, Index(), name).ids}
-
-
 def _without_gone_examples(workspace: Workspace, indexes: dict[int, Index]) -> dict[int, Index]:
     used: dict[str, set[int] | None] = {}  # the rows of each file that some session counts; None for all
-    for index in indexes.values():
-        for position, name in enumerate(index.blocks):
+    for inputs in (inputs for index in indexes.values() for inputs in index.collections().values()):
+        for position, name in enumerate(inputs.blocks):
             rows = used.get(name, set())
-            if rows is None or position not in index.moved or not name.startswith("examples-"):
+            if rows is None or position not in inputs.moved or not name.startswith("examples-"):
                 used[name] = None
             else:
-                used[name] = rows | {row for row, one in enumerate(index.moved[position]) if one != GONE}
+                used[name] = rows | {row for row, one in enumerate(inputs.moved[position]) if one != GONE}
     partial = {name: sorted(rows) for name, rows in used.items() if rows is not None}
-    renamed = {name: _put_only(workspace, name, rows) for name, rows in partial.items() if rows}
+    renamed = {
+        name: put_block(workspace, read_block(workspace, Index(), name).only(rows))
+        for name, rows in partial.items()
+        if rows
+    }
 
-    def rewritten(index: Index) -> Index:
-        blocks, moved = list[str](), {}
-        for position, name in enumerate(index.blocks):
-            if partial.get(name) == []:
-                continue
-            if class_ids := index.moved.get(position):
-                moved[len(blocks)] = [class_ids[row] for row in partial.get(name, range(len(class_ids)))]
-            blocks.append(renamed.get(name, name))
-        return index.model_copy(update={"blocks": blocks, "moved": moved})
+    def rewritten(inputs: Inputs) -> Inputs:
+        kept = [position for position, name in enumerate(inputs.blocks) if partial.get(name) != []]
+        moved = {}
+        for new, position in enumerate(kept):
+            if class_ids := inputs.moved.get(position):
+                moved[new] = [class_ids[row] for row in partial.get(inputs.blocks[position], range(len(class_ids)))]
+        blocks = [renamed.get(inputs.blocks[position], inputs.blocks[position]) for position in kept]
+        drifts = [(sum(position < count for position in kept), name) for count, name in inputs.drifts]
+        return Inputs(blocks=blocks, moved=moved, drifts=[drift for drift in drifts if drift[0]])
 
-    return {number: rewritten(index) for number, index in indexes.items()}
-
-
-def _put_only(workspace: Workspace, name: str, rows: list[int]) -> str:
-    block = read_block(workspace, Index(), name)
-    lists = {key: [getattr(block, key)[row] for row in rows] for key in ("class_ids", "digests", "sources")}
-    return put_block(workspace, replace(block, features=block.features[rows], **lists))  # type: ignore[arg-type]
+    return {
+        number: index.model_copy(update={role: rewritten(inputs) for role, inputs in index.collections().items()})
+        for number, index in indexes.items()
+    }
 
 
 def _with_fresh_rows(workspace: Workspace, indexes: dict[int, Index]) -> dict[int, Index]:
     """A classifier's file may hold rows that only dropped sessions used, and a row can be a single example."""
-    earlier: Tensors = {}
+    earlier: Arrays = {}
     places: dict[str, Rows] = {}
     rewritten = {}
     for number, index in indexes.items():
@@ -92,15 +86,15 @@ def _with_fresh_rows(workspace: Workspace, indexes: dict[int, Index]) -> dict[in
 def _with_changes_folded(workspace: Workspace, indexes: dict[int, Index], origin: Origin) -> dict[int, Index]:
     """The changes that all these sessions share become whole layers, where that is smaller."""
     states = list(indexes.values())
-    if len({index.tuned for index in states}) != 1:
+    if not origin.tuned or len({index.tuned for index in states}) != 1:
         return indexes
     steps = zip(*(index.changes for index in states), strict=False)
     shared = [step[0] for step in takewhile(lambda step: len(set(step)) == 1, steps)]
     size = sum(workspace.stored(name).size for name in (states[0].tuned, *(name for name, _ in shared)) if name)
-    if not shared or size < sum(weight.nbytes for weight in origin.plan.weights_in(origin.backbone).values()):
+    if not shared or size < origin.tuned.size:
         return indexes
-    backbone = read_backbone(workspace, Index(tuned=states[0].tuned, changes=shared), origin)
-    tuned = put_tensors(workspace, "tuned", layer_tensors(origin.plan.weights_in(backbone)))
+    backbone = origin.tuned.read_backbone(workspace, Index(tuned=states[0].tuned, changes=shared), origin)
+    tuned = origin.tuned.put_whole(workspace, backbone)
     return {
         number: index.model_copy(update={"tuned": tuned, "changes": index.changes[len(shared) :]})
         for number, index in indexes.items()

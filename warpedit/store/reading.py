@@ -2,121 +2,112 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
-import safetensors.torch
-import torch
+import numpy as np
 
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.examples import Block, Examples, Pool
-from warpedit.classifier.snapshot import Snapshot, Spaces
-from warpedit.classifier.unknown import detector_from
+from warpedit.catalogue.classifier import Classifier
+from warpedit.catalogue.examples import Block, Drift, Examples, Pool
+from warpedit.catalogue.file import with_answering_arrays
+from warpedit.catalogue.heads import Head
 from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
-from warpedit.heads import AppendedHead, Head, readout_from
 from warpedit.lazy import Lazy
 from warpedit.runtime import device_of
-from warpedit.store import format1
-from warpedit.store.codec import block_from, masked, read_tensors, weights_from
-from warpedit.store.index import Index, PoolFiles, read_catalogue, read_hashes
+from warpedit.snapshot import Snapshot
+from warpedit.store import format1, format2
+from warpedit.store.codec import block_from, read_arrays
+from warpedit.store.index import Index, Inputs, PoolFiles, read_classes, read_hashes
 from warpedit.store.manifest import Session
 from warpedit.store.origin import Origin
-from warpedit.store.rows import part, read_rows
+from warpedit.store.rows import read_rows
 from warpedit.store.workspace import Workspace
-from warpedit.tuning.change import Change
-from warpedit.tuning.twins import twin
 
 
 def read_snapshot(
     workspace: Workspace, session: Session, index: Index, origin: Origin, near: tuple[Index, Backbone] | None = None
 ) -> Snapshot:
     """`near` is another state of the same origin, with its backbone, which may save work."""
-    # What is read later is checked now, so that damage shows at once. Older changes are too many for that.
-    pool = (index.pool.head,) if index.pool else ()
-    last = index.changes[-1][:1] if index.changes else ()
-    for name in filter(None, (*pool, *index.blocks, *last, index.masks, index.held_out, session.report)):
-        workspace.files.verified(workspace.stored(name))
+    _verify(workspace, session, index)
     with _fitting(f"The state of session {session.number}"):
-        catalogue, spec = read_catalogue(workspace, index), origin.plan.head
-        backbone = read_backbone(workspace, index, origin, near)
-        tensors = read_rows(workspace, index.classifier)
-        if index.classifier or not index.pool:
-            built, detector = part(tensors, "head."), part(tensors, "unknown.")
-        else:
-            built, detector = format1.readout_tensors(spec.name, read_tensors(workspace, index.pool.head)), {}
-        blocks = [Lazy(partial(read_block, workspace, index, name)) for name in index.blocks]
-        names = dict(zip(catalogue.names, tensors["names"], strict=True)) if "names" in tensors else {}
-        examples = Examples(blocks, index.moved, _pool(workspace, index.pool, origin) if index.pool else None, names)
-        snapshot = Snapshot(
-            backbone,
-            catalogue,
-            examples,
-            Lazy(partial(_head, origin, catalogue, examples, session.number)),
-            readout_from(built),
-            detector_from(detector, session.calibration),
-            Lazy(partial(_spaces, workspace, origin, index.masks)),
-            session.calibration,
-            Lazy(partial(read_tensors, workspace, index.held_out)) if index.held_out else None,
-        )
-        if len(catalogue):
-            with torch.no_grad():
-                rows = snapshot.classifier(backbone.probe(1).to(device_of(backbone))).logits.shape[1]
-            if rows != len(catalogue):
-                raise ValueError(f"{rows} rows for {len(catalogue)} classes")
+        classifier = _read_classifier(workspace, session, index, origin)
+        snapshot = Snapshot(origin.backbone, classifier)
+        if origin.tuned:
+            spaces = Lazy(partial(origin.tuned.read_spaces, workspace, origin.setup, index.masks))
+            snapshot = Snapshot(origin.tuned.read_backbone(workspace, index, origin, near), classifier, spaces)
+        if len(classifier.classes):
+            backbone = snapshot.backbone
+            width = backbone(backbone.probe(1).to(device_of(backbone))).shape[1]
+            if width != classifier.width:
+                raise ValueError(f"the head takes {classifier.width} features, and the model gives {width}")
     return snapshot
 
 
-def read_backbone(
-    workspace: Workspace, index: Index, origin: Origin, near: tuple[Index, Backbone] | None = None
-) -> Backbone:
-    """The starting backbone with the changes that led to this state."""
-    if near and (near[0].tuned, near[0].changes) == (index.tuned, index.changes):
-        return near[1]
-    if not index.tuned and not index.changes:
-        return origin.backbone
-    layers = origin.plan.layers_in(origin.backbone)
-    if kept := workspace.files.local.weights(index.lineage(origin.setup)):
-        return twin(origin.backbone, weights_from(safetensors.torch.load(kept), layers))
-    if near and near[0].tuned == index.tuned and near[0].changes == index.changes[: len(near[0].changes)]:
-        weights, done = origin.plan.weights_in(near[1]), len(near[0].changes)
-    elif index.tuned:
-        weights, done = weights_from(read_tensors(workspace, index.tuned), layers), 0
-    else:
-        weights, done = origin.plan.weights_in(origin.backbone), 0
-    for change, masks in index.changes[done:]:
-        weights = Change(read_tensors(workspace, change), _spaces(workspace, origin, masks)).added_to(layers, weights)
-    return twin(origin.backbone, weights)
-
-
 def read_block(workspace: Workspace, index: Index, name: str) -> Block:
-    tensors = read_tensors(workspace, name)
+    arrays = read_arrays(workspace, name)
     with _fitting(name):
         if index.pool and name == index.pool.head:
-            return format1.appended_block(tensors, list(read_hashes(workspace, index.pool.hashes)))
-        return block_from(tensors, workspace.files.local.sources(name, len(tensors["features"])))
+            return format1.appended_block(arrays, list(read_hashes(workspace, index.pool.hashes)))
+        return block_from(arrays, workspace.files.local.sources(name, len(arrays["features"])))
 
 
-def _pool(workspace: Workspace, files: PoolFiles, origin: Origin) -> Pool:
-    hashes, name = read_hashes(workspace, files.hashes), origin.setup.head
+def _verify(workspace: Workspace, session: Session, index: Index) -> None:
+    """What is read later is checked now, so that damage shows at once. Older changes are too many for that."""
+    names = [index.masks, session.report]
+    names += [name for inputs in index.collections().values() for name in inputs.blocks]
+    names += [index.pool.head] if index.pool else []
+    names += [index.changes[-1][0]] if index.changes else []
+    for name in filter(None, names):
+        workspace.files.verified(workspace.stored(name))
+
+
+def _read_classifier(workspace: Workspace, session: Session, index: Index, origin: Origin) -> Classifier:
+    classes = read_classes(workspace, index)
+    examples, held_out, negatives = (_read_inputs(workspace, index, one) for one in index.collections().values())
+    if index.pool:
+        examples = replace(examples, pool=_read_pool(workspace, index.pool, origin))
+    if index.calibrated_on:
+        arrays = read_arrays(workspace, index.calibrated_on)
+        number = session.calibration.session if session.calibration else session.number
+        held_out = format2.held_out(arrays, classes, examples, number)
+        negatives = format2.negatives(arrays, number)
+    classifier = Classifier(origin.setup.spec, classes, examples, held_out, negatives, calibration=session.calibration)
+    if index.classifier or not index.pool:
+        arrays = read_rows(workspace, index.classifier)
+    else:
+        arrays = format1.answering_arrays(origin.setup.head, read_arrays(workspace, index.pool.head))
+    classifier = with_answering_arrays(classifier, arrays)
+    return replace(classifier, fitted=Lazy(partial(_fitted_head, classifier, session.number)))
+
+
+def _read_inputs(workspace: Workspace, index: Index, inputs: Inputs) -> Examples:
+    def drift(name: str) -> Drift:
+        with _fitting(name):
+            return Drift(**read_arrays(workspace, name))
+
+    return Examples(
+        stored=tuple(Lazy(partial(read_block, workspace, index, name)) for name in inputs.blocks),
+        moved={position: np.array(class_ids, np.int64) for position, class_ids in inputs.moved.items()},
+        drifts=tuple((count, Lazy(partial(drift, name))) for count, name in inputs.drifts),
+    )
+
+
+def _read_pool(workspace: Workspace, files: PoolFiles, origin: Origin) -> Pool:
+    hashes = read_hashes(workspace, files.hashes)
 
     def head() -> Head:
-        state = read_tensors(workspace, files.head)
-        if files.head.startswith("head-"):
-            return format1.pooled_head(name, state)
-        if name == "appended":
-            return AppendedHead.on(*origin.backbone.stock_head(), **state)
-        return origin.plan.head.kind(**state)
+        state = read_arrays(workspace, files.head)
+        if origin.setup.head == "appended" and "weight" not in state:  # the stock head is not stored twice
+            state["weight"], state["bias"] = (part.cpu().numpy() for part in origin.backbone.stock_head())
+        return origin.setup.spec.kind.from_state(state)
 
     return Pool(Lazy(head), list(hashes.values()), files.class_ids or list(hashes))
 
 
-def _head(origin: Origin, catalogue: Catalogue, examples: Examples, number: int) -> Head | None:
+def _fitted_head(classifier: Classifier, number: int) -> Head:
     with _fitting(f"The example store of session {number}"):
-        return origin.plan.head.fitted(catalogue, examples)
-
-
-def _spaces(workspace: Workspace, origin: Origin, masks: str | None) -> Spaces:
-    return masked(origin.bases(), read_tensors(workspace, masks)) if masks else {}
+        return classifier.head
 
 
 @contextmanager

@@ -6,23 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import safetensors.torch
+import safetensors.numpy
 import torch
 from torch import Tensor, nn
 
-from warpedit.classifier.catalogue import Catalogue
-from warpedit.classifier.examples import Examples, Pool
-from warpedit.classifier.fitting import HeadSpec
-from warpedit.classifier.margin import MarginDetector
-from warpedit.classifier.snapshot import Snapshot
+from warpedit.catalogue.classes import ClassEntry, Classes
+from warpedit.catalogue.classifier import Classifier, HeadSpec
+from warpedit.catalogue.examples import Examples, Pool
+from warpedit.catalogue.file import part, with_answering_arrays
 from warpedit.errors import WarpeditError
-from warpedit.heads import readout_from
 from warpedit.lazy import Lazy
-from warpedit.records import ClassEntry, Record, TuneMode, Tuning
-from warpedit.store import codec
+from warpedit.records import Record, TuneMode, Tuning, resolve_tune
+from warpedit.snapshot import Snapshot
+from warpedit.store import codec, tuned
 from warpedit.store.disk import write_atomically
-from warpedit.store.rows import part
-from warpedit.tuning.plan import Plan, resolve_tune
+from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.twins import layer_in, twin
 
@@ -49,29 +47,32 @@ class _Settings(Record):
 
 
 def write_run(path: str | os.PathLike[str], run: Run) -> None:
-    plan, snapshot, pool = run.plan, run.snapshot, run.snapshot.examples.pool
+    plan = run.plan
+    snapshot = run.snapshot
+    examples = snapshot.classifier.examples
+    pool = examples.pool
     parts = {
-        "tuned": codec.layer_tensors(plan.weights_in(snapshot.backbone)),
-        "bases": codec.basis_tensors(snapshot.spaces()),
-        "masks": codec.mask_tensors(snapshot.spaces()),
-        "head": snapshot.readout.state_dict(),
+        "tuned": tuned.layer_arrays(plan.weights_in(snapshot.backbone)),
+        "bases": tuned.basis_arrays(snapshot.spaces()),
+        "masks": tuned.mask_arrays(snapshot.spaces()),
+        "head": snapshot.classifier.tempered.state(),
         "pool": pool.head().state() if pool else {},
-        "example": {"input": _stand_in(run.example)},
-    } | {f"block{at}": codec.block_tensors(block()) for at, block in enumerate(snapshot.examples.blocks)}
+        "example": {"input": _stand_in(run.example).cpu().numpy()},
+    } | {f"block{at}": codec.block_arrays(block) for at, block in enumerate(examples.blocks)}
     settings = _Settings(
         model=_fingerprint(snapshot.backbone, list(plan.layers)),
         head=plan.head.name,
         tune=plan.tune,  # type: ignore[arg-type]
         tuning=plan.tuning,
         layers=list(plan.layers),
-        classes=snapshot.catalogue.entries,
-        blocks=len(snapshot.examples.blocks),
+        classes=snapshot.classes.entries,
+        blocks=len(examples.blocks),
         pooled=[list(some) for some in pool.digests] if pool else None,
     )
-    tensors = {f"{name}.{key}": tensor for name, some in parts.items() for key, tensor in some.items()}
+    arrays = {f"{name}.{key}": array for name, some in parts.items() for key, array in some.items()}
     folder = Path(path).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / _FILE, codec.to_bytes(tensors, {"warpedit": settings.model_dump_json()}))
+    write_atomically(folder / _FILE, codec.to_bytes(arrays, {"warpedit": settings.model_dump_json()}))
 
 
 def read_run(path: str | os.PathLike[str], model: nn.Module, processes: Processes) -> Run:
@@ -80,33 +81,34 @@ def read_run(path: str | os.PathLike[str], model: nn.Module, processes: Processe
     if not file.is_file():
         raise WarpeditError(f"{path} has no {_FILE}. Give a folder that SessionTrainer.save wrote.")
     try:
-        with safetensors.safe_open(file, "pt") as opened:
+        with safetensors.safe_open(file, "np") as opened:
             settings = _Settings.model_validate_json(opened.metadata()["warpedit"])
-        tensors = safetensors.torch.load(file.read_bytes())
+        arrays = safetensors.numpy.load(file.read_bytes())
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise WarpeditError(f"{file} is damaged, or comes from a newer warpedit: {str(error)[:300]}") from error
     modules = dict(model.named_modules())
     if not modules.keys() >= set(settings.layers) or _fingerprint(model, settings.layers) != settings.model:
         raise WarpeditError(f"{path} was trained on another model: the weights outside its tuned layers differ.")
     layers = [layer_in(model, name) for name in settings.layers]
-    backbone = twin(model, codec.weights_from(part(tensors, "tuned."), layers))
-    spec, tune, example = HeadSpec(settings.head), resolve_tune(settings.head, settings.tune), tensors["example.input"]
+    backbone = twin(model, tuned.weights_from(part(arrays, "tuned."), layers))
+    spec = HeadSpec(settings.head)
+    tune = resolve_tune(settings.head, settings.tune)
+    example = torch.from_numpy(arrays["example.input"])
     plan = Plan.make(backbone, example, spec, tune, settings.tuning, processes, compact=False, layers=settings.layers)
+    spaces = tuned.bases_from(part(arrays, "bases."), layers) if tune == "warp" else {}
+    spaces = tuned.masked(spaces, part(arrays, "masks."))
+    return Run(plan, Snapshot(backbone, _classifier(spec, settings, arrays), Lazy.of(spaces)), example)
 
-    parts = [part(tensors, f"block{at}.") for at in range(settings.blocks)]
-    blocks = [Lazy.of(codec.block_from(one, [None] * len(one["features"]))) for one in parts]
-    pooled = settings.pooled
-    pool = Pool(Lazy.of(spec.kind(**part(tensors, "pool."))), pooled, range(len(pooled))) if pooled else None
-    catalogue, examples = Catalogue(settings.classes, len(settings.classes)), Examples(blocks, pool=pool)
-    spaces = (
-        codec.masked(codec.bases_from(part(tensors, "bases."), layers), part(tensors, "masks."))
-        if tune == "warp"
-        else {}
-    )
-    head, readout = Lazy(lambda: spec.fitted(catalogue, examples)), readout_from(part(tensors, "head."))
-    return Run(
-        plan, Snapshot(backbone, catalogue, examples, head, readout, MarginDetector(0), Lazy.of(spaces)), example
-    )
+
+def _classifier(spec: HeadSpec, settings: _Settings, arrays: codec.Arrays) -> Classifier:
+    parts = [part(arrays, f"block{at}.") for at in range(settings.blocks)]
+    blocks = tuple(Lazy.of(codec.block_from(one, [None] * len(one["features"]))) for one in parts)
+    pool = None
+    if settings.pooled:
+        head = spec.kind.from_state(part(arrays, "pool."))
+        pool = Pool(Lazy.of(head), settings.pooled, range(len(settings.pooled)))
+    classes = Classes(settings.classes, len(settings.classes))
+    return with_answering_arrays(Classifier(spec, classes, Examples(blocks, pool=pool)), arrays)
 
 
 def _stand_in(example: Tensor) -> Tensor:
@@ -117,9 +119,10 @@ def _stand_in(example: Tensor) -> Tensor:
 
 
 def _fingerprint(model: nn.Module, layers: list[str]) -> str:
-    digest, tuned = hashlib.sha256(), {id(layer_in(model, name).weight) for name in layers}
+    digest = hashlib.sha256()
+    changing = {id(layer_in(model, name).weight) for name in layers}
     for tensor in (*model.parameters(), *model.buffers()):
         digest.update(str(tuple(tensor.shape)).encode())
-        if id(tensor) not in tuned:
+        if id(tensor) not in changing:
             digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()[:16]

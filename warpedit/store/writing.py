@@ -1,70 +1,99 @@
 """From a snapshot to files. Only what differs from the state before it is written."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from warpedit.classifier.examples import Block, Pool
-from warpedit.classifier.snapshot import Snapshot
-from warpedit.heads import AppendedHead
-from warpedit.store.codec import block_tensors, mask_tensors, put_tensors
-from warpedit.store.index import Index, PoolFiles
-from warpedit.store.rows import classifier_tensors, put_rows
+from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.examples import Block, Examples, Pool
+from warpedit.catalogue.file import answering_arrays
+from warpedit.lazy import Lazy
+from warpedit.snapshot import Snapshot
+from warpedit.store.codec import block_arrays, put_arrays
+from warpedit.store.index import Index, Inputs, PoolFiles
+from warpedit.store.origin import Origin
+from warpedit.store.rows import put_rows
 from warpedit.store.workspace import Workspace
-from warpedit.tuning.change import Change
+
+if TYPE_CHECKING:
+    from warpedit.tuning.change import Change
 
 
 def put_snapshot(
-    workspace: Workspace, snapshot: Snapshot, changes: Sequence[Change], stored: Index, before: Snapshot
+    workspace: Workspace,
+    origin: Origin,
+    snapshot: Snapshot,
+    changes: Sequence["Change"],
+    stored: Index,
+    before: Snapshot,
 ) -> Index:
     """`snapshot` came from `before`, which is stored as `stored`, through these `changes` to the tuned layers."""
-    entries, examples = snapshot.catalogue.entries, snapshot.examples
-    own, own_file = [entry for entry in entries if entry.builtin], stored.own
-    if own and not (own_file and own == [entry for entry in before.catalogue.entries if entry.builtin]):
-        own_file = workspace.files.put_json("classes", [one.model_dump(exclude_defaults=True) for one in own]).name
-
-    pool = stored.pool or (_put_pool(workspace, examples.pool) if examples.pool else None)
-    if stored.pool and examples.pool and examples.pool is not before.examples.pool:
-        pool = stored.pool.model_copy(update={"class_ids": list(examples.pool.class_ids)})
-
-    masks, held_out = stored.masks, stored.held_out
-    if snapshot.spaces is not before.spaces:
-        masks = put_tensors(workspace, "masks", mask_tensors(snapshot.spaces())) if snapshot.spaces() else None
-    if snapshot.held_out is not before.held_out:
-        held_out = put_tensors(workspace, "heldout", snapshot.held_out()) if snapshot.held_out else None
-
-    classifier = stored.classifier
-    if not classifier or (snapshot.readout, snapshot.detector) != (before.readout, before.detector):
-        classifier = put_rows(workspace, classifier_tensors(snapshot), classifier_tensors(before), classifier)
+    new = snapshot.classifier
+    old = before.classifier
+    masks = stored.masks
+    stored_changes = stored.changes
+    if origin.tuned:
+        if snapshot.spaces is not before.spaces:
+            masks = origin.tuned.put_masks(workspace, snapshot.spaces())
+        stored_changes = stored.changes + [origin.tuned.put_change(workspace, change) for change in changes]
+    rows = stored.classifier
+    if not rows or new.readout is not old.readout or new.detector is not old.detector:
+        rows = put_rows(workspace, answering_arrays(new), answering_arrays(old), rows)
     return Index(
-        own=own_file,
-        classes=entries[len(own) :],
-        retired=snapshot.catalogue.retired,
-        pool=pool,
-        blocks=stored.blocks + [put_block(workspace, block()) for block in examples.blocks[len(stored.blocks) :]],
-        moved={position: list(class_ids) for position, class_ids in sorted(examples.moved.items())},
-        classifier=classifier,
+        own=_put_own_classes(workspace, new.classes, old.classes, stored.own),
+        classes=[entry for entry in new.classes.entries if not entry.builtin],
+        retired=new.classes.retired,
+        pool=_put_pool(workspace, origin, new.examples.pool, old.examples.pool, stored.pool),
+        examples=_put_inputs(workspace, new.examples, old.examples, stored.examples),
+        held_out=_put_inputs(workspace, new.held_out, old.held_out, stored.held_out),
+        negatives=_put_inputs(workspace, new.negatives, old.negatives, stored.negatives),
+        classifier=rows,
         tuned=stored.tuned,
-        changes=stored.changes + [_put_change(workspace, change) for change in changes],
+        changes=stored_changes,
         masks=masks,
-        held_out=held_out,
     )
 
 
 def put_block(workspace: Workspace, block: Block) -> str:
-    name = put_tensors(workspace, "examples", block_tensors(block))
+    name = put_arrays(workspace, "examples", block_arrays(block))
     workspace.files.local.put_sources(name, block.sources)
     return name
 
 
-def _put_change(workspace: Workspace, change: Change) -> tuple[str, str | None]:
-    masks = put_tensors(workspace, "masks", mask_tensors(change.spaces)) if change.spaces else None
-    return put_tensors(workspace, "change", change.tensors), masks
+def _put_own_classes(workspace: Workspace, new: Classes, old: Classes, stored: str | None) -> str | None:
+    own = [entry for entry in new.entries if entry.builtin]
+    if not own or (stored and own == [entry for entry in old.entries if entry.builtin]):
+        return stored
+    return workspace.files.put_json("classes", [asdict(entry) for entry in own]).name
 
 
-def _put_pool(workspace: Workspace, pool: Pool) -> PoolFiles:
-    head = pool.head()
-    if isinstance(head, AppendedHead):  # the rest of it is stock
-        state = {"references": head.references, "made_up": head.own.made_up}
-    else:
-        state = head.state()
-    hashes = [{"id": one, "photos": list(some)} for one, some in zip(pool.class_ids, pool.digests, strict=True)]
-    return PoolFiles(head=put_tensors(workspace, "pool", state), hashes=workspace.files.put_json("hashes", hashes).name)
+def _put_inputs(workspace: Workspace, new: Examples, old: Examples, stored: Inputs) -> Inputs:
+    """A block or a drift that `old` has too keeps its file."""
+    names: dict[Lazy[Any], str] = dict(zip(old.stored, stored.blocks, strict=False))
+    names |= {drift: name for (_, drift), (_, name) in zip(old.drifts, stored.drifts, strict=True)}
+    return Inputs(
+        blocks=[names.get(block) or put_block(workspace, block()) for block in new.stored],
+        moved={position: class_ids.tolist() for position, class_ids in sorted(new.moved.items())},
+        drifts=[
+            (count, names.get(drift) or put_arrays(workspace, "drift", drift()._asdict()))
+            for count, drift in new.drifts
+        ],
+    )
+
+
+def _put_pool(
+    workspace: Workspace, origin: Origin, new: Pool | None, old: Pool | None, stored: PoolFiles | None
+) -> PoolFiles | None:
+    if new is None or new is old:
+        return stored
+    if stored and old and new.head is old.head:
+        return stored.model_copy(update={"class_ids": list(new.class_ids)})
+    state = new.head().state()
+    if origin.setup.head == "appended":  # its weight and bias are the stock head's
+        state = {key: array for key, array in state.items() if key not in ("weight", "bias")}
+    hashes = [{"id": one, "photos": list(some)} for one, some in enumerate(new.digests)]
+    return PoolFiles(
+        head=put_arrays(workspace, "pool", state),
+        hashes=workspace.files.put_json("hashes", hashes).name,
+        class_ids=None if list(new.class_ids) == list(range(len(hashes))) else list(new.class_ids),
+    )

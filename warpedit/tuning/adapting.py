@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpedit.classifier.fitting import spread_over_classes
 from warpedit.encoders.backbone import Backbone
 from warpedit.lazy import Lazy
 from warpedit.rotation.batches import Batch
@@ -22,7 +21,7 @@ from warpedit.tuning.branches import branch_ends, fade
 from warpedit.tuning.encoder import Cache
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.prefix import find_split
-from warpedit.tuning.samples import ItemSamples, Pair
+from warpedit.tuning.samples import ItemSamples, Pair, spread_over_classes
 from warpedit.tuning.starting import train_on_base
 from warpedit.tuning.trial import Gain, Trial, gain
 from warpedit.tuning.turning import has_no_up

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from warpedit.classifier.snapshot import Spaces
 from warpedit.rotation.views import Layer
+from warpedit.snapshot import Spaces
 
 _RANK = 112  # holds about 95% of the energy of a session's change to ResNet-18's last stage
 _SMALL_LAYER = 2**16  # weights; such a layer's change is kept whole

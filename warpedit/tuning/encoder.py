@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from warpedit.encoders.embedding import finite
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.runtime import exact_float32
@@ -17,15 +18,6 @@ from warpedit.tuning.ragged import TokenSpool, is_ragged
 from warpedit.tuning.samples import Pair, Samples
 from warpedit.tuning.spool import Spool
 from warpedit.tuning.turning import turned
-
-_VALUES_PER_BATCH = 32 * 3 * 224 * 224
-_SENTENCES_PER_BATCH = 32
-
-
-def batch_size_for(example: Tensor) -> int:
-    if not example.is_floating_point() and example.ndim <= 2:
-        return _SENTENCES_PER_BATCH
-    return max(2, min(256, _VALUES_PER_BATCH // example.numel()))
 
 
 def chunks(items: Sequence, size: int) -> list[Sequence]:
@@ -112,8 +104,7 @@ class Encoder:
             with torch.no_grad(), exact_float32(self.processes.device):
                 parts = [self.finish(self.records(samples, pairs, keep)).cpu() for pairs in track(batches, task)]
             found = self.processes.gather(torch.cat(parts).unflatten(0, (-1, views)) if parts else None, len(missing))
-            if not found.isfinite().all():
-                raise WarpeditError("The model gave NaN or infinite features. Check its weights and the inputs.")
+            found = finite(found)
             known.update(zip((samples.digests[index] for index in missing), found, strict=True))
             if missing == list(range(len(samples.digests))):
                 return found

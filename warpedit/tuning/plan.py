@@ -3,32 +3,32 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, get_args
+from typing import Self
 
+import numpy as np
 from torch import Tensor, nn
 
-from warpedit.classifier.fitting import HeadSpec
+from warpedit.catalogue.classifier import HeadSpec
+from warpedit.data.items import Item
 from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.embedding import batch_size_for, fewer_views
 from warpedit.encoders.text import TextBackbone
 from warpedit.errors import WarpeditError
-from warpedit.heads import HEADS
 from warpedit.lazy import Lazy
-from warpedit.records import TuneMode, Tuning
+from warpedit.records import Tuning
 from warpedit.rotation.basis import check_basis_memory
 from warpedit.rotation.batches import Batch
 from warpedit.rotation.selection import select_layers
 from warpedit.rotation.views import Layer
 from warpedit.runtime import has_native_bf16, too_small_for_bf16
-from warpedit.tuning.encoder import Cache, Encoder, batch_size_for
+from warpedit.tuning.encoder import Cache, Encoder
 from warpedit.tuning.prefix import WHOLE, Prefix, Split, find_split
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.ragged import RaggedPrefix, find_ragged_split, is_ragged
+from warpedit.tuning.samples import ItemSamples
 from warpedit.tuning.twins import layer_in, twin
 
 logger = logging.getLogger(__name__)
-
-# The photo, a close crop and a mirrored wide one. Each further view costs a pass through all the frozen blocks.
-_TRANSFORMER_VIEWS = 3
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Plan:
                 raise WarpeditError("Static embeddings have no layer to tune or train. Leave those options out.")
             tune = "none"
         if layers is None:
-            if tuning.views is None and head.name != "appended" and _is_image_transformer(model):
-                tuning = tuning.model_copy(update={"views": _TRANSFORMER_VIEWS})
+            if tuning.views is None and head.name != "appended":
+                tuning = tuning.model_copy(update={"views": fewer_views(model)})
             if tuning.precision == "auto" and too_small_for_bf16(example):
                 tuning = tuning.model_copy(update={"precision": "float32"})
             layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
@@ -88,7 +88,7 @@ class Plan:
     @property
     def views(self) -> int:
         """Of each photo that the head counts."""
-        return min(self.head.kind.views, self.tuning.views or self.head.kind.views)
+        return self.tuning.views_for(self.head)
 
     def layers_in(self, model: nn.Module) -> list[Layer]:
         return [layer_in(model, name) for name in self.layers]
@@ -103,6 +103,11 @@ class Plan:
             return Encoder(Prefix(model, WHOLE), self.processes, self.batch_size, bf16, None, None, self.tuning.turned)
         return self._encoder(twin(model) if self.layers else model, cache, bf16, cache.features(model, bf16))
 
+    def vectors(self, backbone: Backbone, items: Sequence[Item], cache: Cache) -> np.ndarray:
+        """(items, width) in float32, for checked inputs. With the same cache, other tuned weights cost less."""
+        samples = ItemSamples(items, [0] * len(items), backbone)
+        return self.reader(backbone, cache, exact=True).features(samples, 1, "Evaluating")[:, 0].numpy()
+
     def tuner(self, model: nn.Module, cache: Cache) -> Encoder:
         """Over a twin of `model` whose tuned weights are its own to change."""
         return self._encoder(twin(model, self.weights_in(model)), cache, self.bf16, None)
@@ -112,24 +117,6 @@ class Plan:
         memo = None if split == WHOLE else cache.memo(split, bf16)
         prefix = (RaggedPrefix if is_ragged(split) else Prefix)(model, split)
         return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known, self.tuning.turned)
-
-
-def resolve_tune(head: str, tune: str | None) -> str:
-    if head not in HEADS:
-        choices = ", ".join(name for name in HEADS if name != "appended")
-        raise WarpeditError(f"There is no head {head!r}. Choose from {choices}.")
-    if tune is not None and tune not in get_args(TuneMode):
-        raise WarpeditError(f"tune is {tune!r}. Choose warp, none or full.")
-    if not HEADS[head].tunable and tune not in (None, "none"):
-        raise WarpeditError(f"The {head} head is exact only on a frozen backbone. Use --tune none, or another head.")
-    return tune or ("warp" if HEADS[head].tunable and head != "appended" else "none")
-
-
-def _is_image_transformer(model: nn.Module) -> bool:
-    """Some convolutional networks have attention too, but they normalise by batch."""
-    kinds = {type(module).__name__ for module in model.modules()}
-    attends, by_batch = (any(part in kind for kind in kinds) for part in ("Attention", "BatchNorm"))
-    return isinstance(model, Backbone) and model.kind == "image" and attends and not by_batch
 
 
 def _choose_layers(model: nn.Module, example: Tensor, tune: str, tuning: Tuning) -> tuple[list[str], Tuning]:

@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warpedit.classifier.fitting import spread_over_classes
-from warpedit.classifier.snapshot import Spaces
-from warpedit.heads import Head
+from warpedit.catalogue.heads import Head
 from warpedit.progress import track
 from warpedit.rotation.basis import fit_subspaces
 from warpedit.rotation.batches import Batch
 from warpedit.rotation.importance import Probe, gradient_scores
 from warpedit.rotation.masks import top_masks
 from warpedit.rotation.subspace import Subspace
+from warpedit.snapshot import Spaces
 from warpedit.tuning.encoder import Encoder, chunks
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.prefix import trainable
-from warpedit.tuning.samples import Samples
+from warpedit.tuning.samples import Samples, spread_over_classes
+from warpedit.tuning.steps import training_logits
 
 
 def find_bases(plan: Plan, encoder: Encoder, samples: Samples) -> Spaces:
@@ -50,7 +50,7 @@ def grow_masks(
 ) -> Spaces:
     """`spaces` with the coordinates frozen too that matter most to `indices`, scored in groups of `together`."""
     tuning, layers = plan.tuning, plan.layers_in(encoder.model)
-    logits = head.training_logits(tuning.cosine_scale)
+    logits = training_logits(head, tuning.cosine_scale)
 
     def loss(records: list[Tensor], labels: Tensor) -> Tensor:
         return F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum")

@@ -8,9 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from warpedit.catalogue import examples
 from warpedit.data.augment import views_of
 from warpedit.data.items import Item
 from warpedit.encoders.backbone import Backbone
+from warpedit.encoders.embedding import view_key
 from warpedit.errors import WarpeditError
 from warpedit.tuning.spool import Spool, as_bytes
 
@@ -53,7 +55,7 @@ class ItemSamples:
 
     def key(self, index: int) -> str:
         """Seeds whatever is drawn at random for this item."""
-        return f"{self.seed}/{self.digests[index]}"
+        return view_key(self.seed, self.digests[index])
 
     def subset(self, indices: list[int]) -> "ItemSamples":
         return ItemSamples([self.items[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
@@ -100,6 +102,11 @@ class LoaderSamples:
 
     def by_length(self, indices: Iterable[int]) -> list[int]:
         return list(indices)
+
+
+def spread_over_classes(labels: Tensor, most: int | None) -> list[int]:
+    """Up to `most` indices, in their own order, drawn from each class in turn."""
+    return examples.spread_over_classes(labels.numpy(), most).tolist()
 
 
 def as_model_input(inputs: Tensor) -> Tensor:

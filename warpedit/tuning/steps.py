@@ -1,15 +1,15 @@
 """SGD on the tuned weights, with a step size that is read from the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpedit.classifier.snapshot import Spaces
-from warpedit.heads import Head
+from warpedit.catalogue.heads import Head
 from warpedit.progress import track
 from warpedit.records import Tuning
+from warpedit.snapshot import Spaces
 from warpedit.tuning.encoder import Encoder
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.prefix import trainable
@@ -31,7 +31,7 @@ def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: H
     """Step the encoder's own weights against `head`, which is held fixed. Returns the loss at each step."""
     tuning, processes, total = plan.tuning, plan.processes, len(samples.labels)
     weights = list(plan.weights_in(encoder.model).values())
-    logits, stepper = head.training_logits(tuning.cosine_scale), Stepper(weights, tuning, samples.labels)
+    logits, stepper = training_logits(head, tuning.cosine_scale), Stepper(weights, tuning, samples.labels)
     trimmed, losses = [space.trimmed() for space in spaces.values()], []
     mine = processes.mine(samples.by_length(range(total)))
     for step in track(range(tuning.steps), "Tuning"):
@@ -51,6 +51,23 @@ def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: H
         losses.append(float(processes.sum(loss)))
         stepper.step(losses[-1], gradients)
     return losses
+
+
+def training_logits(head: Head, scale: float | None) -> Callable[[Tensor], Tensor]:
+    """The head's `objective` as a function that gradients pass through, from features to logits on the CPU."""
+    objective = head.objective(scale)
+    weight, bias, centre = (torch.tensor(part, dtype=torch.float64) for part in objective[:3])
+    precision = None if objective.precision is None else torch.tensor(objective.precision, dtype=torch.float64)
+
+    def logits(features: Tensor) -> Tensor:
+        centred = features.cpu().double() - centre
+        scores = centred @ weight.T
+        if objective.cosine:
+            pulled = centred if precision is None else centred @ precision
+            scores = scores / (pulled * centred).sum(1, keepdim=True).clamp(min=1e-24).sqrt()
+        return (scores + bias).float()
+
+    return logits
 
 
 class Stepper:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from warpedit.classifier.fitting import spread_over_classes
-from warpedit.heads import HEADS, Head
+from warpedit.catalogue.heads import WhitenedHead
+from warpedit.tuning.samples import spread_over_classes
 
 _SHOTS, _DRAWS = 5, 16
 _LEAST_CLASSES, _LEAST_PHOTOS, _MOST_PHOTOS = 4, 100, 640
@@ -60,8 +60,9 @@ class Trial:
         right, tested = torch.zeros(len(features)), torch.zeros(len(features))
         for _ in range(_DRAWS):
             taught = _ranks(labels, generator) < shots
-            head, test = small_head(features[rows[taught]], labels[taught]), rows[~taught]
-            right[test] += head.logits((features if asked is None else asked)[test, 0]).argmax(1) == self.labels[test]
+            test = rows[~taught]
+            questions = (features if asked is None else asked)[test, 0]
+            right[test] += answers(features[rows[taught]], labels[taught], questions) == self.labels[test]
             tested[test] += 1
         return right / tested
 
@@ -77,8 +78,10 @@ def gain(differences: Tensor) -> Gain:
     return Gain(float(known.mean()), float(known.std()) / len(known) ** 0.5)
 
 
-def small_head(features: Tensor, labels: Tensor) -> Head:
-    return HEADS["whitened"].of(features, labels, None, labels >= 0)
+def answers(features: Tensor, labels: Tensor, questions: Tensor) -> Tensor:
+    """The labels that a whitened head of these examples gives to `questions` (count, width)."""
+    head = WhitenedHead.of(features.numpy(), labels.numpy())
+    return torch.from_numpy(head.logits(questions.numpy()).argmax(1))
 
 
 def _ranks(labels: Tensor, generator: torch.Generator) -> Tensor:

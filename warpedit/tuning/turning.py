@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warpedit.tuning.trial import Trial, small_head
+from warpedit.tuning.trial import Trial, answers
 
 _MOST_TOLD = 0.65  # how often a turned photo may be told from an upright one, where guessing gives a half
 _LEAST_KEPT = 0.85  # of the upright photos' accuracy, by turned ones
@@ -25,7 +25,6 @@ def has_no_up(trial: Trial, among: Tensor, upright: Tensor, sideways: Tensor) ->
     pairs, sides = torch.stack([upright[among], sideways[among]], dim=1), torch.arange(2)
     odd, told = trial.labels[among] % 2 == 1, []
     for fit, test in ((pairs[odd], pairs[~odd]), (pairs[~odd], pairs[odd])):
-        head = small_head(fit.flatten(0, 1), sides.repeat(len(fit)))
-        told.append(head.logits(test.flatten(0, 2)).argmax(1) == sides.repeat(len(test)))
+        told.append(answers(fit.flatten(0, 1), sides.repeat(len(fit)), test.flatten(0, 2)) == sides.repeat(len(test)))
     plain, asked = (trial.hits(upright, among, one).nanmean() for one in (upright, sideways))
     return bool(torch.cat(told).float().mean() < _MOST_TOLD and asked >= _LEAST_KEPT * plain)
