@@ -27,7 +27,7 @@ Location = str | os.PathLike[str]
 
 
 class Editor:
-    """Make one with `Editor.create` or `Editor.load`.
+    """A model with the classes that it has been taught, and their history. Make one with `create` or `load`.
 
     Each change is a new session, numbered from 0, and a call that fails or is interrupted changes nothing.
     Nothing is written to a workspace until `save`. Results are plain dicts and lists, as `--json` prints them.
@@ -35,12 +35,14 @@ class Editor:
     Any thread may call any method. Changes take turns; the rest never wait, and each sees one whole session.
     `copy.copy(editor)` is a cheap editor of its own, at the same session.
 
-    DATA is anything that docs/input.md lists, such as a folder of class folders, a table or `{"name": [inputs]}`.
-    `split`, `image_column`, `text_column` and `label_column` say how to read a table.
+    DATA is a folder of class folders, an archive, a table, a dataset or `{"name": [inputs]}`, as
+    docs/reference/input.md describes. Wherever a method takes DATA, `split` chooses the part of it to read, and
+    `image_column`, `text_column` and `label_column` name a table's columns where they cannot be told apart.
     """
 
     def __init__(self, version: Version) -> None:
-        self._version, self._turn = version, threading.RLock()
+        self._version = version
+        self._turn = threading.RLock()
 
     def __copy__(self) -> Self:
         return type(self)(self._version)
@@ -74,9 +76,10 @@ class Editor:
         device: Any = None,
         time_budget: float | None = None,
     ) -> Self:
-        """Start from a Hub id, an architecture's name, a folder or a live model, which is copied.
+        """Start a workspace from a pretrained model. By default the model keeps its own classes.
 
         Args:
+            model: A Hub id, an architecture's name, a folder, or a live model, which is copied.
             base: Labelled DATA. Its classes replace the model's own, under a new head.
             reference: Without `base`, unlabelled inputs of what the model must go on recognising.
             empty: Start with no classes at all.
@@ -85,6 +88,7 @@ class Editor:
             base_epochs: Epochs of training the last blocks on `base` first. By default, trials on held-out base
                 photos choose whether and how to adapt the model. 0 leaves it as it is.
             time_budget: About how many seconds those trials and their training may take.
+            image_size: The side of the square that photos are resized to. The default is the model's own.
             seed: Seeds the augmentation.
             layers: The layers to tune, as for `rotate_model`.
             weights: A checkpoint file for `model`'s architecture.
@@ -100,29 +104,37 @@ class Editor:
         if labels is not None and method.head != "appended":
             raise WarpeditError("`labels` names the model's own classes, which `base` and `empty` replace.")
         start.check_present(base, reference)
-        how = {"image_size": image_size, "processor": processor, "model_args": model_args}
-        backbone, provenance = _load(model, weights, labels, preprocessing=preprocessing, **how)
+        loading = {"processor": processor, "model_args": model_args, "preprocessing": preprocessing}
+        backbone, provenance = _load(model, weights, labels, image_size=image_size, **loading)
         method = method.usual_for(backbone.kind, head, tune)
-        data, columns = reference if base is None else base, Columns(split, image_column, label_column, text_column)
+        data = reference if base is None else base
+        columns = Columns(split, image_column, label_column, text_column)
         given = None if data is None else read_items(data, columns, kind=backbone.kind, labelled=base is not None)
         return cls(start.begin(backbone, method, given, device, provenance))
 
     @classmethod
     def load(cls, source: Location, *, revision: str | None = None, device: Any = None) -> Self:
-        """Open a workspace folder, or a Hub repo at `revision` (a tag such as "session-2")."""
+        """Open a workspace that was saved or pushed.
+
+        Args:
+            source: Its folder, or the id of its Hub repo.
+            revision: For a Hub repo, a tag such as "session-2". The default is the last push.
+            device: Where the model runs. The default is CUDA if there is one, or else the CPU.
+        """
         device = choose_device(device)
         if is_hub_id(source):
             from warpedit.export.hub import pull
 
             return cls(Version.open(pull(os.fspath(source), revision), device))
         if revision is not None:
-            raise WarpeditError(f"revision is for Hub repos, and {source} is a path. Use rollback(session).")
+            raise WarpeditError(f"`revision` is for Hub repos, and {source} is a path. Use `rollback`.")
         return cls(Version.open(Workspace.open(source), device))
 
     def refresh(self, path: Location) -> None:
         """Take what the workspace at `path` holds now, as `load` would, but without loading the backbone again."""
         with self._turn:
-            workspace, version = Workspace.open(path), self._version
+            workspace = Workspace.open(path)
+            version = self._version
             if workspace.manifest != version.workspace.manifest:
                 self._version = Version.open(workspace, version.device, near=version)
 
@@ -151,9 +163,18 @@ class Editor:
     ) -> results.AddReport:
         """Teach new classes, or give known ones more examples. One that is already counted is skipped.
 
-        Forgetting is measured on the labelled DATA in `check`. If the old classes lose more than `max_drop`
-        points there, `CheckFailed` is raised. With `dry_run`, only the report is made. With `top_up`, the name of
-        one of the model's own classes means that class, and is not refused as a clash.
+        Args:
+            data: Labelled DATA.
+            dry_run: Make the report, and change nothing.
+            check: Labelled DATA of the old classes, on which forgetting is measured.
+            max_drop: The most points of accuracy that the old classes may lose on `check`.
+            top_up: Whether the name of one of the model's own classes means that class, and is no clash.
+
+        Returns:
+            The new session's number, what each class gained, the examples' ids, and the forgetting that was measured.
+
+        Raises:
+            CheckFailed: If the old classes would lose more than `max_drop`. Nothing is changed then.
         """
         items = read_items(data, Columns(split, image_column, label_column, text_column), kind=self.kind)
         held_out = self._held_out(check, None, image_column, label_column, text_column)
@@ -168,13 +189,18 @@ class Editor:
         return report
 
     def move(self, examples: Any, to: str) -> results.Correction:
-        """Put examples in the class `to`, which is made if it is not there."""
+        """Put examples in another class.
+
+        Args:
+            examples: Their ids, entries of `examples`, or the inputs themselves.
+            to: The class, which is made if it is not there.
+        """
         with self._turn:
             self._version, report = correcting.move(self._version, examples, to)
         return report
 
     def merge(self, name: str, into: str) -> results.Correction:
-        """Give all of one class's examples to another, which keeps its id and name."""
+        """Give all the examples of the class `name` to the class `into`, which keeps its id and name."""
         with self._turn:
             self._version, report = correcting.merge(self._version, name, into)
         return report
@@ -185,6 +211,7 @@ class Editor:
             self._version = correcting.remove(self._version, name)
 
     def rename(self, old: str, new: str) -> None:
+        """Give the class `old` the name `new`, which no other class may have. It keeps its id."""
         with self._turn:
             self._version = correcting.rename(self._version, old, new)
 
@@ -217,27 +244,32 @@ class Editor:
         image_column: str | None = None,
         text_column: str | None = None,
     ) -> results.Rebuilt:
-        """Learn the present classes again, with their ids and names, from the examples that `data` holds.
+        """Learn the present classes again from their inputs, with their ids and names, on this model or another.
 
-        They are found by their content, whatever their names or labels there. `model` is as for `create`, or None
-        for the weights that the workspace started with. It is a session, so it can be rolled back.
+        It is a session, so it can be rolled back. The arguments that are not listed here are those of `create`.
+
+        Args:
+            model: As for `create`, or None for the weights that the workspace started with.
+            data: DATA that holds the examples. They are found by their content, whatever their names or labels there.
+            allow_missing: Go on without the examples that `data` lacks, where that would be an error.
         """
-        how = {"image_size": image_size, "processor": processor, "model_args": model_args}
-        how |= {"preprocessing": preprocessing}
-        if model is None and any(one is not None for one in (*how.values(), weights, labels, base_epochs)):
+        loading = {"processor": processor, "model_args": model_args, "preprocessing": preprocessing}
+        model_options = (*loading.values(), image_size, weights, labels, base_epochs)
+        if model is None and any(option is not None for option in model_options):
             raise WarpeditError("Those options are for a new model. Name it with `model`.")
-        columns, kind = Columns(split, image_column, None, text_column), self.kind
-        items = read_items(data, columns, kind=kind, labelled=False)
-        references = None if reference is None else read_items(reference, kind=kind, labelled=False)
+        items = read_items(data, Columns(split, image_column, None, text_column), kind=self.kind, labelled=False)
+        references = self._unlabelled(reference, None, None)
         with self._turn:
-            version, backbone, provenance = self._version, None, dict[str, Any]()
-            found = rebuilding.located(version, items, allow_missing)
+            before = self._version
+            found = rebuilding.located(before, items, allow_missing)
+            backbone = None
+            provenance: dict[str, Any] = {}
             if model is not None:
-                backbone, provenance = _load(model, weights, labels, **how)
-                if size := rebuilding.inherited_size(version.origin.backbone, backbone, image_size):
-                    backbone, provenance = _load(model, weights, labels, **how | {"image_size": size})
-            self._version = version = rebuilding.rebuild(version, found, backbone, references, base_epochs, provenance)
-        session = version.session
+                backbone, provenance = _load(model, weights, labels, image_size=image_size, **loading)
+                if size := rebuilding.inherited_size(before.origin.backbone, backbone, image_size):
+                    backbone, provenance = _load(model, weights, labels, image_size=size, **loading)
+            self._version = rebuilding.rebuild(before, found, backbone, references, base_epochs, provenance)
+            session = self._version.session
         return {
             "session": session.number,
             "summary": session.summary,
@@ -256,10 +288,13 @@ class Editor:
         text_column: str | None = None,
         negatives: Any = None,
     ) -> dict[str, Any]:
-        """Fit a temperature, and a threshold for "unknown" that rejects `reject_rate` of known inputs.
+        """Turn on "unknown", and make the scores as sure as they are right. Later changes keep both up to date.
 
-        It is fitted on held-out DATA, or without any on the examples, each left out in turn. `negatives` are
-        unlabelled inputs that should be unknown.
+        Args:
+            data: Labelled DATA that was not taught. Without it, that of an earlier call is used, or else each
+                example is left out in turn.
+            reject_rate: The share of known inputs that may be called unknown.
+            negatives: Unlabelled inputs of no class, which are kept as by `reject`.
         """
         known = self._held_out(data, split, image_column, label_column, text_column)
         strangers = self._unlabelled(negatives, image_column, text_column)
@@ -293,10 +328,17 @@ class Editor:
     ) -> list[results.Prediction | results.Failure]: ...
 
     def predict(self, images: Any, *, top: int = 5, explain: int = 0, on_error: str = "raise") -> Any:
-        """`{"input", "label", "score", "top", "familiarity", "session"}` for each photo or sentence, in order.
+        """Answer for each photo or sentence, in order.
 
-        `label` is None when a calibrated model does not know the input. `explain` adds that many of the
-        `"nearest"` examples. With `on_error="report"`, an unreadable input gets `{"input", "error"}`.
+        Args:
+            images: One input or several: paths, folders, PIL images, arrays, bytes, or for a text model sentences.
+            top: How many classes to list.
+            explain: How many of the most similar examples to list, as `"nearest"`.
+            on_error: "raise", or "report" to give an unreadable input the answer `{"input", "error"}` and go on.
+
+        Returns:
+            `{"input", "label", "score", "top", "familiarity", "session"}` for each. `label` is None when a calibrated
+            model does not know the input.
         """
         return list(self.iter_predict(images, top=top, explain=explain, on_error=on_error))
 
@@ -384,8 +426,13 @@ class Editor:
         label_column: str | None = None,
         text_column: str | None = None,
     ) -> None:
-        """Write a self-contained HTML page. With `data`, every session is measured on it."""
-        from warpedit.editing.review import write_report
+        """Write a self-contained HTML page on the history and the weakest classes.
+
+        Args:
+            out: The path of the page, which ends in .html.
+            data: Labelled DATA, on which every session is measured.
+        """
+        from warpedit.editing.reporting import write_report
 
         write_report(self._version, out, self._held_out(data, split, image_column, label_column, text_column))
 
@@ -405,7 +452,8 @@ class Editor:
         """
         from warpedit.editing import shipping
 
-        version, held_out = self._version, self._held_out(data)
+        version = self._version
+        held_out = self._held_out(data)
         accuracy = as_accuracy(measuring.evaluate(version, held_out)) if held_out else None
         return shipping.push(version, repo, private, accuracy, model_only, last_only)
 
@@ -417,9 +465,10 @@ class Editor:
         return None if data is None else read_items(data, Columns(*columns), kind=self.kind, usual=HELD_OUT_SPLITS)
 
 
-def _load(model: Any, weights: Any, labels: Any, **how: Any) -> tuple[Any, dict[str, Any]]:
+def _load(model: Any, weights: Any, labels: Any, **loading: Any) -> tuple[Any, dict[str, Any]]:
     """The backbone, and what a workspace records of where it came from."""
-    backbone = load_backbone(model, weights=weights, labels=None if labels is None else read_names(labels), **how)
+    names = None if labels is None else read_names(labels)
+    backbone = load_backbone(model, weights=weights, labels=names, **loading)
     if weights is not None:  # then `model` gave only the architecture
         return backbone, {"model": None}
     return backbone, {"model": hub_id(model), "licence": licence(model)}

@@ -29,7 +29,8 @@ def write_report(version: Version, out: str | os.PathLike[str], items: Items | N
 
 
 def _page(version: Version, items: Items | None) -> str:
-    manifest, noun = version.workspace.manifest, NOUNS[version.backbone.kind]
+    manifest = version.workspace.manifest
+    noun = NOUNS[version.backbone.kind]
     if items is None:
         recorded = {session.number: session.accuracy for session in manifest.sessions if session.accuracy}
         return render_report(manifest, noun, recorded, _weakest_by_estimate(version))
@@ -67,7 +68,8 @@ def _mistakes(
     for row in ranked[:_WEAKEST]:
         photos = [] if is_text else wrong[row][:_THUMBNAILS]
         small = [(ImageOps.cover(item.open(), (128, 128)), answer) for item, answer in photos]
-        accuracy, answers = 1 - len(wrong[row]) / counts[row], Counter(answer for _, answer in wrong[row])
+        accuracy = 1 - len(wrong[row]) / counts[row]
+        answers = Counter(answer for _, answer in wrong[row])
         weakest.append(WeakClass(names[row], accuracy, counts[row], [*answers.most_common(3)], small))
     most = None if sum(map(len, wrong.values())) <= _MOST_MISSES else max(1, _MOST_MISSES // len(wrong))
     misses = {
@@ -78,7 +80,8 @@ def _mistakes(
 
 
 def _weakest_by_estimate(version: Version) -> list[WeakClass]:
-    workspace, names = version.workspace, {entry.id: entry.name for entry in version.classifier.classes.entries}
+    workspace = version.workspace
+    names = {entry.id: entry.name for entry in version.classifier.classes.entries}
     reports = [workspace.read_json(session.report) for session in workspace.manifest.sessions if session.report]
     latest = {one["id"]: one for report in reports for one in report.get("classes", [])}
     estimates = [
