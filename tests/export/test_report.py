@@ -54,7 +54,7 @@ def test_a_thousand_classes_give_a_matrix_of_the_most_confused():
 
 
 def test_too_many_mistakes_and_classes_are_cut_with_a_note(editor, tmp_path, monkeypatch):
-    monkeypatch.setattr("warpedit.editing.review._MOST_MISSES", 2)
+    monkeypatch.setattr("warpedit.editing.reporting._MOST_MISSES", 2)
     monkeypatch.setattr("warpedit.export.report._MOST_COLUMNS", 2)
     data = {"apple": [*photos(["bread"], 3, first=20)["bread"], photo("cheese", 50)]}
     editor.report(tmp_path / "report.html", data=data)
