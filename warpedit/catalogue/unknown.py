@@ -46,6 +46,8 @@ _USUAL_SPREAD = 0.15
 _USUAL_GAP = 0.7  # the distance between classes, where there is only one
 _TYPICAL = 0.7  # the quantile of the left-out distances that is taken as typical
 _BURST = 0.4  # of the narrowest radius
+_COPIES = (0.02, 0.045)  # shares of the gap: examples this near to their class are copies, and no longer copies
+_SHARE_OF_COPIES = 0.55
 _LEAST_REACH = 1.1
 _FEWEST_BEYOND = 2  # inputs past a quantile, for it to be believed
 _REJECTED_REACH = 0.3  # the distance from a negative within which a model's own class is doubted, with no references
@@ -61,7 +63,7 @@ class Constants:
     penalty: float = 3.0
     reach: float = 1.55  # the radius that holds 95% of a class, over a typical example's distance
     below_chance: float = 0.28  # the radius stays this far inside the distance of an input that is alike by chance
-    gap_share: float = 0.28  # the radius is at least this share of the distance between classes
+    gap_share: float = 0.3  # the radius is at least this share of the distance between classes
 
 
 USUAL = Constants()
@@ -374,9 +376,7 @@ class _Sample:
         judge = self._anchored(detector)
         gap = self._gap(judge)
         widest = self._chance(judge) - constants.below_chance
-        narrowest = constants.gap_share * (gap or _USUAL_GAP)
-        if len(left.view_distances):
-            narrowest = max(narrowest, min(widest, float(np.median(left.view_distances))))
+        narrowest = self._narrowest(left, gap or _USUAL_GAP, widest)
         tightest = _by_shape(narrowest / constants.reach, narrowest, rate)
         if not len(left.supports):
             radius = max(narrowest, min(widest, gap or math.inf))
@@ -395,6 +395,16 @@ class _Sample:
             trust = (1 - _FEWEST_BEYOND / beyond) * len(supports) / (len(supports) + 30)
             threshold += trust * (min(_quantile(supports, rate), tightest.threshold) - threshold)
         return _Cut(threshold, usual.spread, left.supports)
+
+    def _narrowest(self, left: _LeftOut, gap: float, widest: float) -> float:
+        """The least radius: a share of the `gap` between classes, and enough to hold an example's varied views."""
+        wanted = [self.constants.gap_share * gap]
+        if len(left.view_distances):
+            wanted.append(min(widest, float(np.median(left.view_distances))))
+        if len(left.distances):  # the nearer the examples are to copies, the more they count as one
+            share = np.interp(np.median(left.distances) / gap, _COPIES, [_SHARE_OF_COPIES, self.constants.gap_share])
+            wanted.append(min(widest, float(share) * gap))
+        return max(wanted)
 
     def _folds(self, detector: AnchorDetector) -> Iterator[tuple[np.ndarray, AnchorDetector]]:
         for fold in range(_FOLDS):
