@@ -102,8 +102,7 @@ def review(classifier: Classifier, library: Library, count: int, label: str | No
     if not len(library):
         return []
     strengths, rows, answers = _ranking(classifier, library, wanted)
-    constants = library.constants
-    doubt = -np.square((strengths - constants.doubt) / constants.doubt_width) / 2  # a logarithm, as `worth` is
+    doubt = -np.square((strengths - 1) / library.constants.doubt) / 2  # a logarithm, as `worth` is
     candidates = np.setdiff1d(np.arange(len(library)), np.append(answers.taught, answers.rejected))
     candidates = candidates[top_columns(doubt[None, candidates], _CANDIDATES * count)[0]]
 

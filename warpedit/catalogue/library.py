@@ -33,8 +33,7 @@ class Constants:
     sharpness: float = 2.0  # of the kernel
     ridge: float = 0.5
     strictness: float = 0.95  # scales the threshold for a match
-    doubt: float = 1.1  # questions are about inputs that score near this multiple of that threshold
-    doubt_width: float = 0.5
+    doubt: float = 0.25  # questions are about inputs that score within about this share of that threshold
 
 
 class Library:
@@ -136,6 +135,8 @@ class Space:
             nearest, weights = _nearest(own @ self.whitened.T, round(self.constants.neighbours))
             around = np.einsum("ij,ijk->ik", weights * self.blended_lengths[nearest], self.blended[nearest])
             points = unit(self.constants.example_stay * self.pull * own + around)
+            copies, columns = np.nonzero(weights > 1 - _SAME)  # an input of the library keeps its place there
+            points[copies] = self.blended[nearest[copies, columns]]
             self._placed.update(zip((keys[index] for index in part), points, strict=True))
         return np.array([self._placed[key] for key in keys], np.float32).reshape(len(keys), self.blended.shape[1])
 
