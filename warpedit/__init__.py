@@ -7,6 +7,7 @@ from warpedit.errors import CheckFailed, WarpeditError
 
 if TYPE_CHECKING:
     from warpedit.catalogue.catalogue import Catalogue
+    from warpedit.catalogue.library import Library
     from warpedit.editor import Editor
     from warpedit.rotation.adapter import protect_adapter
     from warpedit.rotation.forgetting import forgetting_report
@@ -21,6 +22,7 @@ __all__ = [
     "Catalogue",
     "CheckFailed",
     "Editor",
+    "Library",
     "SessionTrainer",
     "WarpeditError",
     "fold_model",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Catalogue": "warpedit.catalogue.catalogue",
     "Editor": "warpedit.editor",
+    "Library": "warpedit.catalogue.library",
     "SessionTrainer": "warpedit.trainer",
     "fold_model": "warpedit.rotation.transform",
     "forgetting_report": "warpedit.rotation.forgetting",

@@ -7,13 +7,14 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from warpedit.catalogue import metrics, results
+from warpedit.catalogue import finding, metrics, results
 from warpedit.catalogue.catalogue import Catalogue
 from warpedit.catalogue.file import State
 from warpedit.data.items import Items, class_name
 from warpedit.data.names import read_names
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
 from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
+from warpedit.editing.finding import InputLibrary, read_library
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.encoders.loading import load_backbone
 from warpedit.encoders.sources import hub_id, licence
@@ -43,6 +44,7 @@ class Editor:
     def __init__(self, version: Version) -> None:
         self._version = version
         self._turn = threading.RLock()
+        self._library: InputLibrary | None = None  # the last one, so that even an unsaved editor computes it once
 
     def __copy__(self) -> Self:
         return type(self)(self._version)
@@ -302,6 +304,55 @@ class Editor:
             self._version, report = calibrating.calibrate(self._version, known, strangers, reject_rate)
         return report
 
+    def library(
+        self, source: Any, *, split: str | None = None, image_column: str | None = None, text_column: str | None = None
+    ) -> InputLibrary:
+        """Read a library once, for many calls of `find` and `review`. Unreadable inputs are listed and skipped.
+
+        Vectors are computed only for new and changed inputs. They are kept in the workspace, if it has been saved
+        or loaded, and are never pushed.
+
+        Args:
+            source: Unlabelled DATA, such as a folder. A library from this method is returned as it is, unless the
+                encoder has changed since.
+        """
+        return self._read_library(self._version, source, Columns(split, image_column, None, text_column))
+
+    def find(
+        self, library: Any, label: str | None = None, top: int | None = 50, *, answered: bool = True
+    ) -> list[results.Found]:
+        """Rank unlabelled photos or sentences, most of which may belong to no class. It makes no session.
+
+        Args:
+            library: As for `Editor.library`, or what that gave.
+            label: The class to find. With None, each input is listed once, under its best class.
+            top: How many to list, or None for all.
+            answered: Whether to list inputs that were taught or rejected, which score 1 or 0.
+
+        Returns:
+            `{"input", "label", "score", "match"}` for each, best first. `input` is the file's path or the sentence.
+        """
+        version = self._version
+        name = None if label is None else class_name(label)
+        finding.check_search(version.classifier, name, top=top)
+        return finding.find(version.classifier, self._read_library(version, library, Columns()), name, top, answered)
+
+    def review(self, library: Any, count: int = 20, label: str | None = None) -> list[results.Question]:
+        """Choose the inputs whose yes or no would teach the most. Give a yes to `add`, and a no to `reject`.
+
+        Args:
+            library: As for `find`. Inputs that were taught or rejected are not asked about.
+            count: How many questions.
+            label: The class to ask about, or None for all.
+
+        Returns:
+            `{"input", "label", "score"}` for each, which asks whether that input is of that class.
+        """
+        version = self._version
+        name = None if label is None else class_name(label)
+        finding.check_search(version.classifier, name, count=count)
+        return finding.review(version.classifier, self._read_library(version, library, Columns()), count, name)
+
     def reject(self, inputs: Any, label: str | None = None) -> results.Rejected:
         """Say "no" to inputs. They are kept, for finding and for "unknown", until they are forgotten or taught.
 
@@ -456,6 +507,11 @@ class Editor:
         held_out = self._held_out(data)
         accuracy = as_accuracy(measuring.evaluate(version, held_out)) if held_out else None
         return shipping.push(version, repo, private, accuracy, model_only, last_only)
+
+    def _read_library(self, version: Version, source: Any, columns: Columns) -> InputLibrary:
+        library = read_library(version, source, columns, self._library)
+        self._library = library if len(library) else self._library
+        return library
 
     def _unlabelled(self, data: Any, image_column: str | None, text_column: str | None) -> Items | None:
         columns = Columns(None, image_column, None, text_column)

@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import softmax
 
-from warpedit.catalogue import changes, file, metrics, results
+from warpedit.catalogue import changes, file, finding, metrics, results
 from warpedit.catalogue.arguments import as_ids, as_name, as_names, as_views, name_reader, new_ids
 from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.classifier import Classifier, HeadSpec, check_prediction_options
 from warpedit.catalogue.examples import NO_CLASS, Block, Examples
 from warpedit.catalogue.file import State
+from warpedit.catalogue.library import Library
 from warpedit.errors import WarpeditError, listing
 
 # A head's statistics can be larger than a few examples, and are quick to compute from them again.
@@ -184,6 +185,37 @@ class Catalogue:
             self._publish(after)
         return report
 
+    def find(
+        self, library: Any, label: Any = None, top: int | None = 50, *, answered: bool = True
+    ) -> list[results.Found]:
+        """Rank unlabelled vectors, most of which may belong to no class. It changes nothing.
+
+        Args:
+            library: Vectors (count, width), or a `Library` of them, which makes the next call much faster.
+            label: The class to find. With None, each input is listed once, under its best class.
+            top: How many to list, or None for all.
+            answered: Whether to list inputs that were taught or rejected, which score 1 or 0.
+
+        Returns:
+            `{"input", "label", "score", "match"}` for each, best first. `input` is the row number.
+        """
+        name = None if label is None else as_name(label)
+        return finding.find(self._state.classifier, _as_library(library), name, top, answered)
+
+    def review(self, library: Any, count: int = 20, label: Any = None) -> list[results.Question]:
+        """Choose the inputs whose yes or no would teach the most. Give a yes to `add`, and a no to `reject`.
+
+        Args:
+            library: As for `find`. Inputs that were taught or rejected are not asked about.
+            count: How many questions.
+            label: The class to ask about, or None for all.
+
+        Returns:
+            `{"input", "label", "score"}` for each, which asks whether that row is of that class.
+        """
+        name = None if label is None else as_name(label)
+        return finding.review(self._state.classifier, _as_library(library), count, name)
+
     def reject(self, vectors: Any, label: Any = None, ids: Any = None) -> results.Rejected:
         """Say "no" to inputs. They are kept, for finding and for "unknown", until they are forgotten or taught.
 
@@ -304,6 +336,10 @@ class Catalogue:
         stored = changes.selected(self._state.classifier, block.ids).all
         _refuse_reused_ids(block, {one.id: one.digest for one in stored})
         return block
+
+
+def _as_library(given: Any) -> Library:
+    return given if isinstance(given, Library) else Library(given)
 
 
 def _uncounted(block: Block, examples: Examples, classes: Classes, by_id: bool) -> Block:

@@ -5,7 +5,7 @@ the nearest examples of other classes as 0. An input's *strength* is that score 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -13,6 +13,7 @@ from scipy.special import expit, softmax
 from warpedit.catalogue.classifier import Classifier, top_columns
 from warpedit.catalogue.examples import unit
 from warpedit.catalogue.library import Library, Space
+from warpedit.catalogue.results import Found, Question
 from warpedit.errors import WarpeditError
 
 # For one class.
@@ -31,16 +32,6 @@ _SETTLED = 1000  # added to the strength of a yes, and taken from that of a no
 _CANDIDATES = 30  # for each question
 
 
-class Question(TypedDict):
-    input: Any  # a file name or a sentence; from a catalogue, the row number
-    label: str
-    score: float  # from 0 to 1
-
-
-class Found(Question):
-    match: bool  # whether the score is at least one half
-
-
 class _Answers(NamedTuple):
     """The library's inputs that were taught or rejected."""
 
@@ -51,10 +42,9 @@ class _Answers(NamedTuple):
 
     @classmethod
     def of(cls, classifier: Classifier, library: Library) -> "_Answers":
-        taught, examples = library.copies(classifier.examples)
-        rejected, negatives = library.copies(classifier.negatives)
-        rejected_as = classifier.classes.rows_of(classifier.negatives.class_ids[negatives])
-        return cls(taught, classifier.labels(examples), rejected, rejected_as)
+        taught, taught_as = library.copies(classifier.examples)
+        rejected, rejected_as = library.copies(classifier.negatives)
+        return cls(taught, classifier.classes.rows_of(taught_as), rejected, classifier.classes.rows_of(rejected_as))
 
     def settle(self, strengths: np.ndarray, rows: np.ndarray, first: int = 0) -> None:
         """Move what was answered to the ends of `strengths` (inputs from `first`, the classes at `rows`)."""
@@ -79,12 +69,10 @@ def find(
     classifier: Classifier, library: Library, label: str | None, top: int | None, answered: bool = True
 ) -> list[Found]:
     """The `top` inputs of `library`, best first, for the class `label` or each for its best class."""
-    wanted = _wanted_rows(classifier, label)
-    if top is not None:
-        check_count(top, "top")
+    check_search(classifier, label, top=top)
     if not len(library):
         return []
-    strengths, rows, _ = _ranking(classifier, library, wanted)
+    strengths, rows, _ = _ranking(classifier, library, _wanted_rows(classifier, label))
     listed = np.arange(len(library)) if answered else np.flatnonzero(np.abs(strengths) < _SETTLED / 2)
     listed = listed[top_columns(strengths[None, listed], top or len(listed))[0]]
     entries = classifier.classes.entries
@@ -97,11 +85,10 @@ def find(
 
 def review(classifier: Classifier, library: Library, count: int, label: str | None = None) -> list[Question]:
     """The `count` inputs whose class is most in doubt, and that are least like each other and what was answered."""
-    wanted = _wanted_rows(classifier, label)
-    check_count(count, "count")
+    check_search(classifier, label, count=count)
     if not len(library):
         return []
-    strengths, rows, answers = _ranking(classifier, library, wanted)
+    strengths, rows, answers = _ranking(classifier, library, _wanted_rows(classifier, label))
     doubt = -np.square((strengths - 1) / library.constants.doubt) / 2  # a logarithm, as `worth` is
     candidates = np.setdiff1d(np.arange(len(library)), np.append(answers.taught, answers.rejected))
     candidates = candidates[top_columns(doubt[None, candidates], _CANDIDATES * count)[0]]
@@ -124,9 +111,14 @@ def review(classifier: Classifier, library: Library, count: int, label: str | No
     ]
 
 
-def check_count(count: int, argument: str) -> None:
-    if not isinstance(count, (int, np.integer)) or count < 1:
-        raise WarpeditError(f"`{argument}` is {count!r}. It must be a whole number of at least 1.")
+def check_search(classifier: Classifier, label: str | None, top: int | None = None, count: int = 1) -> None:
+    """Refuse what `find` or `review` would, without a library."""
+    classifier.require_classes()
+    if label is not None:
+        classifier.classes.row(label)
+    for argument, value in {"top": 1 if top is None else top, "count": count}.items():
+        if not isinstance(value, (int, np.integer)) or value < 1:
+            raise WarpeditError(f"`{argument}` is {value!r}. It must be a whole number of at least 1.")
 
 
 def _scores(strengths: np.ndarray) -> list[float]:
@@ -139,7 +131,6 @@ def _unlike(kernel: np.ndarray) -> np.ndarray:
 
 def _wanted_rows(classifier: Classifier, label: str | None) -> np.ndarray:
     """Without a label, the classes that were taught. A model's own count only if there are no others."""
-    classifier.require_classes()
     classes = classifier.classes
     if label is not None:
         return np.array([classes.row(label)])

@@ -17,6 +17,7 @@ _MOST_DIMENSIONS = 256
 _MOST_FOR_COVARIANCE = 8192
 _LARGEST_CELL = 4096  # neighbours are sought within cells of this size, so that the cost is linear
 _VALUES_AT_ONCE = 2**22
+_MOST_PLACED = 20_000  # examples whose places are remembered
 _STEPS = 12  # of diffusion
 _SAME = 1e-3  # of a vector's length: more than another batch or float16 changes it by
 _SKETCH = 8  # dimensions in which equal vectors are sought
@@ -64,7 +65,7 @@ class Library:
         return Space.of(self.vectors, self.constants)
 
     def copies(self, inputs: Examples) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of a row of this library and a place in `inputs` that hold the same input, as two arrays."""
+        """The rows of this library that hold one of `inputs`, and the class id of that one."""
         pairs = [np.zeros((2, 0), np.int64)]
         for places in _parts(inputs.places, 4096):
             vectors = inputs.plain(places)
@@ -75,7 +76,11 @@ class Library:
             same = np.linalg.norm(self.vectors[rows] - vectors[which], axis=1) <= radii[which]
             pairs.append(np.stack([rows[same], places[which[same]]]))
         rows, places = np.concatenate(pairs, axis=1)
-        return rows, places
+        return rows, inputs.class_ids[places]
+
+    def adopt_statistics(self, other: "Library") -> None:
+        """Take what has been computed about `other`, which has the same vectors."""
+        vars(self).update({name: value for name, value in vars(other).items() if name in ("space", "_tree")})
 
     @cached_property
     def _sketch(self) -> np.ndarray:
@@ -129,7 +134,8 @@ class Space:
     def placed(self, vectors: np.ndarray) -> np.ndarray:
         """Examples' vectors (count, width), blended as the library's own are. Each is computed once."""
         keys = [vector.tobytes() for vector in vectors]
-        missing = np.array([index for index, key in enumerate(keys) if key not in self._placed], np.int64)
+        known = {key: point for key in keys if (point := self._placed.get(key)) is not None}
+        missing = np.array([index for index, key in enumerate(keys) if key not in known], np.int64)
         for part in _parts(missing, max(1, _VALUES_AT_ONCE // len(self.whitened))):
             own = unit((unit(vectors[part]) - self.centre) @ self.whitening)
             nearest, weights = _nearest(own @ self.whitened.T, round(self.constants.neighbours))
@@ -137,8 +143,11 @@ class Space:
             points = unit(self.constants.example_stay * self.pull * own + around)
             copies, columns = np.nonzero(weights > 1 - _SAME)  # an input of the library keeps its place there
             points[copies] = self.blended[nearest[copies, columns]]
-            self._placed.update(zip((keys[index] for index in part), points, strict=True))
-        return np.array([self._placed[key] for key in keys], np.float32).reshape(len(keys), self.blended.shape[1])
+            known.update(zip((keys[index] for index in part), points, strict=True))
+        if len(self._placed) > _MOST_PLACED:
+            self._placed.clear()
+        self._placed.update(known)
+        return np.array([known[key] for key in keys], np.float32).reshape(len(keys), self.blended.shape[1])
 
     def kernel(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
         """(points, others): 1 for equal points, 0 for unrelated ones, and rising steeply between."""

@@ -26,6 +26,16 @@ class Prediction(TypedDict):
     nearest: NotRequired[list[Neighbour]]
 
 
+class Question(TypedDict):
+    input: Any  # as in a prediction
+    label: str
+    score: float  # from 0 to 1
+
+
+class Found(Question):
+    match: bool  # whether the score is at least one half
+
+
 class Failure(TypedDict):
     input: str
     error: str

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from warpedit.cli import changing, correcting, predicting, reading, research, serving, shipping, starting
+from warpedit.cli import changing, correcting, finding, predicting, reading, research, serving, shipping, starting
 from warpedit.cli.output import show_error, showing_logs, with_flags
 from warpedit.errors import WarpeditError
 
@@ -31,6 +31,7 @@ _PANELS: dict[str, Sequence[Callable[..., None]]] = {
         correcting.prune,
     ),
     "Answer": (predicting.predict, predicting.embed, serving.serve),
+    "Find": (finding.find, finding.review, finding.reject),
     "Look": (reading.evaluate, reading.classes, reading.examples, reading.log, reading.report),
     "Ship": (shipping.export, shipping.push, shipping.pull),
     "Research": (research.run,),

@@ -133,11 +133,11 @@ def _write_csv(answers: Iterable[Answer], explain: int, keep_going: bool) -> Non
     writer.writerow(keys)
     for answer in answers:
         cells = {**answer, "nearest": _nearest(answer)}
-        writer.writerow([_cell(cells.get(key)) for key in keys])
+        writer.writerow([csv_cell(cells.get(key)) for key in keys])
         sys.stdout.flush()
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str):
         return value

@@ -63,9 +63,10 @@ def examples(
     work: Work,
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List only the examples of this class.")] = None,
     json: Json = False,
+    rejected: Annotated[bool, typer.Option("--rejected", help="List the inputs that were rejected instead.")] = False,
 ) -> None:
     """List the examples, with the ids that the commands forget and move take."""
-    _list(opened(work, "cpu").examples(name), ["id", "label", "session", "source"], json)
+    _list(opened(work, "cpu").examples(name, rejected=rejected), ["id", "label", "session", "source"], json)
 
 
 def log(work: Work, json: Json = False) -> None:

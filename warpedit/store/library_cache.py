@@ -1,7 +1,7 @@
 """WORK/local/library: the vectors of libraries' inputs, so that each is computed once.
 
 No manifest lists these files, so they are never pushed, and any of them may be deleted. Each holds a few hundred
-vectors, with the hash of each input's content and its stamp: a hash of its file's path, size and times.
+vectors, with the hash of each input's content and its stamp, such as a hash of its file's path, size and times.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _FOLDER = Path("local", "library")
 
 
 class Entry(NamedTuple):
-    stamp: str  # "" for an input that is not a file of its own
+    stamp: str  # "" for an image in memory
     digest: str
     vector: np.ndarray
 
@@ -39,7 +39,7 @@ class LibraryCache:
     """
 
     def __init__(self, workspace: Path | None, library: str, encoder: str) -> None:
-        self._folder = None if workspace is None else workspace / _FOLDER
+        self._folder = None if workspace is None else _folder_in(workspace)
         self._library = short_hash(library)
         self._encoder = short_hash(encoder)
         self._by_stamp: dict[str, Entry] = {}
@@ -47,6 +47,9 @@ class LibraryCache:
         self._stored: set[tuple[str, str]] = set()
         for path in self._files("*", self._encoder):
             entries = _read(path)
+            if not entries:
+                with suppress(OSError):
+                    path.unlink()
             self.remember(entries)
             if path.name.startswith(self._library):
                 self._stored.update((entry.stamp, entry.digest) for entry in entries)
@@ -78,9 +81,9 @@ class LibraryCache:
             logger.warning("The library's vectors cannot be kept in %s: %s", self._folder, error.strerror)
             self._folder = None
 
-    def keep_only(self, entries: Sequence[Entry]) -> None:
-        """Drop this library's vectors of inputs that have left it, and those from other encoders."""
-        wanted = {(entry.stamp, entry.digest) for entry in entries}
+    def keep_only(self, entries: Sequence[Entry] | None) -> None:
+        """Drop this library's vectors from other encoders and, if `entries` are given, those of other inputs."""
+        wanted = self._stored if entries is None else {(entry.stamp, entry.digest) for entry in entries}
         with suppress(OSError):
             for path in self._files(self._library, "*"):
                 if not path.name.startswith(f"{self._library}-{self._encoder}"):
@@ -95,14 +98,20 @@ class LibraryCache:
 def erase_from_libraries(workspace: Path, digests: Collection[str]) -> None:
     """Take the inputs that have these hashes out of every library's vectors in the folder `workspace`."""
     unwanted = set(digests)
-    if not unwanted:
+    folder = _folder_in(workspace)
+    if not unwanted or folder is None:
         return
-    for path in sorted((workspace / _FOLDER).glob("*")):
+    for path in sorted(filter(Path.is_file, folder.glob("*"))):
         _filter(path, lambda entry: entry.digest not in unwanted)
 
 
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def _folder_in(workspace: Path) -> Path | None:
+    """None for a link, since files are deleted there."""
+    return None if (workspace / _FOLDER).is_symlink() else workspace / _FOLDER
 
 
 def _filter(path: Path, wanted: Callable[[Entry], bool]) -> None:
