@@ -15,15 +15,14 @@ def work(tmp_path):
 
 @pytest.fixture
 def library(tmp_path):
-    others = photos([f"thing {index}" for index in range(16)], 3)
+    others = photos([f"thing {index}" for index in range(17) if index != 5], 3)
     return write_folders(tmp_path / "library", photos(["apple", "bread"], 6, first=50) | others)
 
 
 def test_find_lists_the_best_first_as_json_csv_or_a_table(cli, work, library):
     found = cli("find", work, library, "--class", "apple", "--top", 7, "--json").json
-    assert [(Path(one["input"]).parent.name == "apple", one["match"]) for one in found] == [(True, True)] * 6 + [
-        (False, False)
-    ]
+    assert [Path(one["input"]).parent.name for one in found if one["match"]] == ["apple"] * 6
+    assert [one["match"] for one in found[5:]] == [True, False]
     rows = list(csv.DictReader(io.StringIO(cli("find", work, library, "--class", "apple", "--top", 7, "--csv").out)))
     assert rows == [{key: str(value) for key, value in one.items()} for one in found]
     lines = cli("find", work, library).out.splitlines()

@@ -1,9 +1,9 @@
 import copy
 import logging
-import os
 import shutil
 import zipfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +12,8 @@ from warpedit import Editor, Library, WarpeditError
 from warpedit.encoders.embedding import Embedder
 from warpedit.store.library_cache import erase_from_libraries
 
-OTHERS = [f"thing {index}" for index in range(12)]
+LOOK_ALIKE = "thing 5"  # it has the hue of "apple"
+OTHERS = [f"thing {index}" for index in range(13) if index != 5]
 COUNT = 8 * 2 + 3 * len(OTHERS)
 
 
@@ -47,7 +48,7 @@ def encoded(monkeypatch):
 
 
 def folders_of(found):
-    return [one["input"].split(os.sep)[-2] for one in found]
+    return [Path(one["input"]).parent.name for one in found]
 
 
 def test_a_class_is_found_and_nothing_changes(editor, library):
@@ -62,6 +63,19 @@ def test_a_class_is_found_and_nothing_changes(editor, library):
     assert folders_of(matches) == [one["label"] for one in matches]
     assert contents(library) == files
     assert len(editor.log()) == 1
+
+
+def test_review_asks_about_a_look_alike_and_one_no_settles_its_kind(editor, library):
+    write_folders(library, photos([LOOK_ALIKE], 3))
+
+    def matched():
+        return set(folders_of([one for one in editor.find(library, "apple") if one["match"]]))
+
+    assert matched() == {"apple", LOOK_ALIKE}
+    (question,) = editor.review(library, count=1)
+    assert (folders_of([question]), question["label"]) == ([LOOK_ALIKE], "apple")
+    editor.reject([question["input"]], "apple")
+    assert matched() == {"apple"}
 
 
 def test_the_editor_finds_what_its_catalogue_finds(editor, library):
@@ -84,9 +98,9 @@ def test_vectors_are_computed_only_for_what_changed(editor, library, encoded, tm
     (library / "apple" / "1.png").unlink()
     found = Editor.load(tmp_path / "work").find(library, "apple")
     assert sum(encoded) == COUNT + 2
-    names = {os.path.relpath(one["input"], library) for one in found if one["match"]}
+    names = {Path(one["input"]).relative_to(library).as_posix() for one in found if one["match"]}
     assert len(names) == 9
-    assert {"renamed.png", "new.png", os.path.join("thing 0", "0.png")} < names
+    assert {"renamed.png", "new.png", "thing 0/0.png"} < names
 
 
 def test_an_unsaved_editor_computes_them_once_too(library, encoded, tmp_path):
