@@ -15,7 +15,7 @@ def test_a_top_up_is_asked_for_changes_one_row_and_can_be_taken_back(tmp_path):
     stock, before = editor._version.classifier.readout.weight, scores(editor)
     second = editor.predict(photo("mug"))[0]["top"][1]
     name = second["label"]
-    with pytest.raises(WarpeditError, match="--top-up"):
+    with pytest.raises(WarpeditError, match="`top_up`"):
         editor.add({name: mugs})
     (report,) = editor.add({name: mugs[:4]}, top_up=True)["classes"]
     assert (report["id"], report["new"], report["examples"]) == (second["id"], False, 4)

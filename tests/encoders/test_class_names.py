@@ -3,10 +3,11 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
+from numpy.testing import assert_allclose
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.builders import BASE, photos, scores
@@ -14,6 +15,7 @@ from tests.encoders.test_architectures import assert_pipeline_agrees
 from tests.encoders.test_towers import PROCESSORS, build
 from warpedit import Editor, WarpeditError
 from warpedit.catalogue.heads.named import NamedHead
+from warpedit.catalogue.heads.statistics import normalized
 from warpedit.catalogue.heads.whitened import WhitenedHead
 from warpedit.encoders.loading import load_backbone
 from warpedit.encoders.text_towers import TextTower, caption
@@ -68,16 +70,16 @@ def test_names_are_read_as_words(name):
 
 def world(shots, classes=30, width=384):
     """A head of noisy shots, fresh examples with their labels, names that tell of the true means, and idle names."""
-    dice = torch.Generator().manual_seed(0)
-    means, labels = torch.randn(classes, width, generator=dice), torch.arange(classes)
+    dice = np.random.default_rng(0)
+    means, telling, idle = dice.standard_normal((3, classes, width), np.float32)
 
     def drawn(rows):
-        return 3 + means[rows] + 3.5 * torch.randn(len(rows), width, generator=dice)
+        return 3 + means[rows] + 3.5 * dice.standard_normal((len(rows), width), np.float32)
 
-    telling, idle = torch.randn(2, classes, width, generator=dice)
-    rows, asked = labels.repeat_interleave(torch.tensor(shots).repeat(classes // len(shots))), labels.repeat(100)
+    rows = np.arange(classes).repeat(np.resize(shots, classes))
+    asked = np.arange(classes).repeat(100)
     head = WhitenedHead.fit(drawn(rows)[:, None], rows)
-    return head, drawn(asked), asked, F.normalize(5 + means + telling), F.normalize(5 + idle)
+    return head, drawn(asked), asked, normalized(5 + means + telling), normalized(5 + idle)
 
 
 def gains(shots, mixed=False):
@@ -86,7 +88,7 @@ def gains(shots, mixed=False):
     if mixed:
         telling[::2] = idle[::2]
     hits = [one.logits(features).argmax(1) == labels for one in (head, NamedHead(head, telling), NamedHead(head, idle))]
-    return [100 * float(one.float().mean() - hits[0].float().mean()) for one in hits[1:]]
+    return [100 * (one.mean() - hits[0].mean()) for one in hits[1:]]
 
 
 def test_telling_names_help_and_idle_ones_do_little_harm():
@@ -101,24 +103,26 @@ def test_names_fade_as_photos_arrive():
     shifts = []
     for shots in (1, 10, 100):
         head, _, _, telling, _ = world([shots])
-        shifts.append(1 - float(F.cosine_similarity(NamedHead(head, telling).module.weight, head.module.weight).mean()))
+        cosines = (normalized(NamedHead(head, telling).readout.weight) * normalized(head.readout.weight)).sum(1)
+        shifts.append(1 - cosines.mean())
     assert shifts[0] > 2 * shifts[1] > 8 * shifts[2] > 0
 
 
 def test_a_name_that_its_photos_contradict_is_ignored():
     head, features, _, telling, _ = world([2])
-    torch.testing.assert_close(NamedHead(head, -telling).logits(features), head.logits(features))
+    assert_allclose(NamedHead(head, -telling).logits(features), head.logits(features), atol=1e-5)
 
 
 def test_left_out_logits_have_the_names_part():
-    dice, labels = torch.Generator().manual_seed(0), torch.arange(4).repeat(40)
-    means = torch.randn(4, 16, generator=dice)
-    features = (means[labels] + torch.randn(160, 16, generator=dice))[:, None]
+    dice = np.random.default_rng(0)
+    labels = np.arange(4).repeat(40)
+    means = dice.standard_normal((4, 16), np.float32)
+    features = (means[labels] + dice.standard_normal((160, 16), np.float32))[:, None]
     head = WhitenedHead.fit(features, labels)
-    named = NamedHead(head, means + torch.randn(4, 16, generator=dice))
+    named = NamedHead(head, means + dice.standard_normal((4, 16), np.float32))
     by_names = named.logits(features[:, 0]) - head.logits(features[:, 0])
     found = named.left_out(features, labels) - head.left_out(features, labels)
-    assert (found - by_names).norm() < 0.2 * by_names.norm()
+    assert np.linalg.norm(found - by_names) < 0.2 * np.linalg.norm(by_names)
 
 
 def test_every_change_ends_at_the_classifier_of_its_examples_and_names(folder, tmp_path, monkeypatch):
