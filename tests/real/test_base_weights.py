@@ -1,4 +1,4 @@
-"""The shipped ResNet-20 weights, on a cut-down run of their recipes. docs/papers.md has the full tables."""
+"""The shipped ResNet-20 weights, on a cut-down run of their recipe. docs/guides/papers.md has the full table."""
 
 from pathlib import Path
 
@@ -11,9 +11,10 @@ from tests.real.subsets import thinned
 from warpedit.benchmark.base_model import build_backbone, load_weights
 from warpedit.benchmark.recipe import load_recipe
 
-WEIGHTS = Path(__file__).parents[2] / "recipes" / "weights"
+RECIPE = "cifar100-resnet20"
+WEIGHTS = Path(__file__).parents[2] / "recipes" / "weights" / f"{RECIPE}.safetensors"
 # Accuracy on the base classes at first, and on the base and the new ones at last.
-EXPECTED = {"cifar100-resnet20": (0.694, 0.625, 0.254), "cifar100-resnet20-best": (0.742, 0.661, 0.296)}
+EXPECTED = (0.694, 0.625, 0.254)
 
 
 def agreement(backbone):
@@ -32,12 +33,11 @@ def agreement(backbone):
     return torch.stack(found)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_each_layers_weights_belong_with_its_statistics(name):
+def test_each_layers_weights_belong_with_its_statistics():
     """This needs no data set. It fails for a network that is untrained, or that has one layer from elsewhere."""
-    backbone = build_backbone(load_recipe(name))
+    backbone = build_backbone(load_recipe(RECIPE))
     untrained = backbone.model.stages[1][0].conv1.weight.clone()
-    load_weights(backbone, WEIGHTS / f"{name}.safetensors")
+    load_weights(backbone, WEIGHTS)
     assert agreement(backbone).min() > 0.7
     backbone.model.stages[1][0].conv1.weight.copy_(untrained)
     assert agreement(backbone).min() < 0.5
@@ -51,13 +51,12 @@ def cifar(real_data, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_the_weights_keep_their_accuracy_on_base_and_new_classes(cifar, cli, tmp_path, monkeypatch, name):
+def test_the_weights_keep_their_accuracy_on_base_and_new_classes(cifar, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("warpedit.benchmark.runner.write_plots", lambda summary, out: None)
     changes = ["--set", "protocol.draws=1", "--set", "protocol.evaluate=ends"]
-    changes += ["--base-weights", WEIGHTS / f"{name}.safetensors", "--method", "prototype"]
-    results = cli("run", name, "--data", cifar, "--out", tmp_path, *changes, "--json").json
+    changes += ["--base-weights", WEIGHTS, "--method", "prototype"]
+    results = cli("run", RECIPE, "--data", cifar, "--out", tmp_path, *changes, "--json").json
     first, last = results["methods"]["prototype"]["sessions"]
     assert (first["count"], last["count"]) == (360, 600)
     found = first["accuracy"], last["base_accuracy"], last["novel_accuracy"]
-    assert found == pytest.approx(EXPECTED[name], abs=0.01)
+    assert found == pytest.approx(EXPECTED, abs=0.01)
