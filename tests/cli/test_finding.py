@@ -15,7 +15,7 @@ def work(tmp_path):
 
 @pytest.fixture
 def library(tmp_path):
-    others = photos([f"thing {index}" for index in range(17) if index != 5], 3)
+    others = photos([f"thing {index}" for index in range(13) if index != 5], 4)  # 5 has the hue of "apple"
     return write_folders(tmp_path / "library", photos(["apple", "bread"], 6, first=50) | others)
 
 

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recipes.measure.choosing import arguments, choose
+from recipes.measure.choosing import arguments, choose, over_draws
 from recipes.measure.features import TEXT_MODEL, Features, read_split
-from recipes.measure.unknown.figures import over_draws
 from warpedit import Catalogue, Library
 from warpedit.catalogue.examples import unit
 from warpedit.catalogue.library import Constants
