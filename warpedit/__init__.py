@@ -1,4 +1,4 @@
-"""Teach a pretrained classifier new classes from a few photos each, and keep what it knew."""
+"""Teach a pretrained model something new from a few examples, and keep what it knew."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from warpedit.rotation.transform import fold_model, protect, rotate_model, rotation_summary
     from warpedit.trainer import SessionTrainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Catalogue",
