@@ -1,4 +1,4 @@
-"""The stated limits. Input past one is refused before any work; docs/input.md gives the reasons."""
+"""The stated limits. Input past one is refused before any work; docs/reference/input.md gives the reasons."""
 
 MAX_PIXELS = 160_000_000
 MAX_ASPECT_RATIO = 100

@@ -43,7 +43,7 @@ class SessionTrainer:
             with the gkeal head.
         accelerator: Gives the device and the processes. By default they come from the launcher.
         device: Where the model runs. The default is CUDA if there is one, or else the CPU.
-        settings: Any of the tuning settings in docs/api.md, such as `layers`, `rank` or `fraction`.
+        settings: Any of the tuning settings in docs/reference/api.md, such as `layers`, `rank` or `fraction`.
     """
 
     def __init__(

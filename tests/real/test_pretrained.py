@@ -1,4 +1,4 @@
-"""Pretrained models on real photos and sentences. These are small; docs/results.md has the benchmarks."""
+"""Pretrained models on real photos and sentences. docs/explanation/results.md has the full benchmarks."""
 
 import copy
 import runpy

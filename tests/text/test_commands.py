@@ -2,19 +2,14 @@
 
 import csv
 import io
-import re
-import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.builders import contents
 from tests.encoders.text_builders import sentence, sentences
-from tests.store.hub_standin import Repo
+from tests.pages import publish, run_page
 from tests.text.conftest import BASE, PROBES, write_table
-
-GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "text.md"
 
 
 @pytest.fixture
@@ -94,21 +89,13 @@ def test_texts_and_labels_are_kept_as_written(cli, encoder, tmp_path):
 
 
 def test_the_guide_runs(hub, cli, encoder, classifier, tmp_path, monkeypatch, capsys):
-    text = GUIDE.read_text(encoding="utf-8")
-    for name, folder in zip(re.findall(r"--model (\S+)", text), (encoder, classifier), strict=True):
-        hub.repos[name] = Repo(private=False, commits={"1" * 40: contents(folder)})
+    publish(hub, "sentence-transformers/all-MiniLM-L6-v2", encoder)
+    publish(hub, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", classifier)
     monkeypatch.chdir(tmp_path)
     write_table(Path("intents.csv"), sentences(BASE, 8))
     write_table(Path("held_out.csv"), sentences(BASE, 10, 40))
     write_table(Path("questions.csv"), {"question": sentences(["weather"], 8)["weather"]})
     Path("inbox.txt").write_text("\n".join(PROBES), encoding="utf-8")
-    printed = []
-    for language, code in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(code, {})
-            printed.append(capsys.readouterr().out)
-        for line in code.splitlines() if language == "sh" else ():
-            outcome = cli(*shlex.split(line)[1:])
-            assert outcome.code == 0, outcome.err
-    assert printed[0].strip() in (*BASE, "delivery")
-    assert "'question'" in printed[1]
+    printed, names = run_page("docs/guides/text.md", cli, capsys)
+    assert len(names["editor"].examples("delivery")) == 4
+    assert "'label': 'question'" in printed  # what stock transformers lists

@@ -36,7 +36,8 @@ def read_corpus(spec: DataSet, data: Path) -> Corpus:
     try:
         return _cub200(root) if spec.layout == "cub200" else _miniimagenet(root)
     except (FileNotFoundError, KeyError, ValueError) as error:
-        raise WarpeditError(f"{root} does not have the {spec.layout} layout of docs/recipes.md: {error}") from error
+        layout = f"the {spec.layout} layout of docs/reference/recipes.md"
+        raise WarpeditError(f"{root} does not have {layout}: {error}") from error
 
 
 def read_old_photos(spec: DataSet, data: Path) -> list[Item]:
