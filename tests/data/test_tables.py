@@ -84,7 +84,12 @@ def test_rows_that_are_no_examples_are_listed(saved):
 
 
 @pytest.mark.parametrize(
-    ("first", "reading"), [(["Said", "Meant"], "the header"), (["Is it in stock?", "stock"], "an example")]
+    ("first", "reading"),
+    [
+        (["Said", "Meant"], "the header"),
+        (["Is it in stock?", "stock"], "an example"),
+        (["Why?", "Which team?"], "the header"),
+    ],
 )
 def test_a_first_row_that_could_be_either_is_named(saved, caplog, first, reading):
     found = sentences_of(saved("a.csv", csv(first, *ROWS)))
@@ -143,6 +148,11 @@ def test_a_class_that_may_stand_for_none_or_several_is_named(saved, caplog, odd)
 def test_a_column_that_is_not_read_is_named(caplog, data):
     read_items(io.StringIO(data) if isinstance(data, str) else data, kind="text")
     assert "Not read: 'subject'." in warnings_in(caplog)
+
+
+def test_a_doubtful_guess_at_the_classes_is_named(saved, caplog):
+    read_items(saved("a.csv", csv(["text", "score"], ["good", 0.9], ["bad", 0.1], ["so so", 0.5])), kind="text")
+    assert "column 'score', whose values seldom repeat" in warnings_in(caplog)
 
 
 def test_naming_the_columns_answers_the_warning(saved, caplog):
@@ -223,6 +233,7 @@ def test_a_quoted_cell_may_hold_lines(saved, caplog, delimiter, columns):
 FORMS = "a text and a label column.*class folders of .txt files"
 REFUSED = {
     "stray-quotes.csv": (csv(HEADER, QUOTES[0], ROWS[0], QUOTES[2]), "line 2 opens a quote that makes one row of 3"),
+    "gap.tsv": (csv(HEADER, QUOTES[0], [], QUOTES[2], delimiter="\t"), "line 2 opens a quote"),
     "other-order.csv": (csv(HEADER, *ROWS, HEADER[::-1], ROWS[0][::-1]), "line 6 is a second header"),
     "formula.csv": (csv(HEADER, *ROWS, ["Hello", "#N/A"]), r"(?s)no single class.*line 6"),
     "answers.csv": (csv(["question", "answer"], [RIGHT[2][0], "It is on its way"]), "no single label column"),

@@ -50,7 +50,7 @@ _ROLES = {name: role for role, groups in _NAMES.items() for name in " ".join(gro
 _SPLIT_COLUMNS = {"split", "set", "subset", "dataset", "partition", "fold", "usage", "mluse"}
 # What pandas and labelling tools write beside the data.
 _BOOKKEEPING = re.compile(
-    r"id|idx|index|unnamed0|annotator|annotationid|(cre|upd)atedat|leadtime|agreement|width|height"
+    r"id|idx|index|unnamed0|annotator|annotationid|(cre|upd)atedat|timestamp|leadtime|agreement|width|height"
 )
 _LONGEST_NAME = 64  # characters of a cell that could be a column's name
 _LONGEST_LIST = 10  # a longer cell is an embedding, or at least no class
@@ -117,7 +117,8 @@ class Table:
             raise nested_error(self.origin)
         problem = f"has no column {asked!r}" if asked else f"has no single {role} column"
         shown = ", ".join(str(name)[:60] for name in self.columns[:40])
-        forms = f" {TEXT_FORMS}" if role == "text" and not asked else ""
+        is_text = role == "text" or (role == "label" and len(self.columns) == 1 and not self.file_columns())
+        forms = f" {TEXT_FORMS}" if is_text and not asked else ""
         raise WarpeditError(f"{self.origin} {problem}. Pass `{role}_column` with one of: {shown}.{forms}")
 
     def input_candidates(self, request: Request) -> list[str]:

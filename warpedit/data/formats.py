@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, pairwise, product, zip_longest
+from itertools import chain, compress, islice, pairwise, product, zip_longest
 from typing import Any
 
 from warpedit.data import columns
@@ -207,7 +207,7 @@ def _delimiter(lines: Sequence[str], request: Request) -> str:
 
 def _check_swallowed_rows(cells: list[str], delimiter: str, where: str) -> None:
     """Stray quotes can make one valid cell of several rows. In prose, unlike in a row, a space follows a comma."""
-    lines = delimiter.join(cells).splitlines()
+    lines = [line for line in delimiter.join(cells).splitlines() if line]
     if len(lines) < 2 or len(cells) < 2:
         return
     if all(len(re.findall(re.escape(delimiter) + r"(?! |$)", line)) == len(cells) - 1 for line in lines):
@@ -245,7 +245,8 @@ def _headed_table(found: Iterator[Record], origin: str, unit: str, request: Requ
 def _first_row(rows: list[list[str]], wide: list[int], request: Request) -> tuple[int, bool, bool]:
     """Which of the `wide` rows the table starts at, whether that is a header, and whether this is beyond doubt."""
     data = [index for index in wide if _is_data(rows[index], rows, request)]
-    sentences = [index for index in wide if any(map(columns.is_sentence, rows[index]))]
+    counts = [sum(map(columns.is_sentence, rows[index])) for index in wide]
+    sentences = list(compress(wide, counts))
     # One usual name may also be a class, so it must come before any sentence, and have rows below it.
     possible = [wide[0], *(index for index in wide[:-1] if index < min(sentences, default=len(rows)))]
     named = [index for index in wide if len(_roles(rows[index], request)) > 1]
@@ -256,7 +257,8 @@ def _first_row(rows: list[list[str]], wide: list[int], request: Request) -> tupl
         return wide[0], False, True
     if request.kind == "image":
         return (wide[wide.index(data[0]) - 1] if data else wide[0]), True, True
-    return wide[0], wide[0] not in sentences, False
+    asks_questions = counts[0] > max([1, *counts[1:]])  # as the header of a form's answers does
+    return wide[0], not counts[0] or asks_questions, False
 
 
 def _is_data(cells: list[str], rows: list[list[str]], request: Request) -> bool:

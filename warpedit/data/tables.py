@@ -22,6 +22,7 @@ from warpedit.data.columns import (
     image_in,
     is_blank,
     key,
+    likeness_to_classes,
     nested_error,
     role_of,
 )
@@ -257,6 +258,9 @@ class _Labeller:
         self.columns = self.one_hot or [self.column]
         if self.column in table.image_columns:
             raise detection_error(table.origin)
+        is_guess = not (asked or self.one_hot or role_of(self.column) or table.class_names)
+        if is_guess and len(cells := table.sample(self.column)) > 2 and likeness_to_classes(cells) < 2:
+            table.warnings.append(f"The classes of {table.origin} are read from {self}, whose values seldom repeat.")
 
     def __str__(self) -> str:
         return "one-hot columns" if self.one_hot else f"column {self.column!r}"
