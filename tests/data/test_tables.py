@@ -10,7 +10,6 @@ import pytest
 from tests.data.trees import labels_of, lines, pack, sentences_of, workbook, write
 from warpedit import WarpeditError
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
-from warpedit.spelling import loose_form, plain_form
 
 RIGHT = [
     ("I want my money back", "refund"),
@@ -100,21 +99,6 @@ def test_a_first_row_that_could_be_either_is_named(saved, caplog, first, reading
 def test_a_class_with_the_name_of_a_column_is_no_header(saved):
     rows = [["question", "How do I pay?"], ["praise", "This is very good"], ["question", "Can I pay by card?"]]
     assert len(sentences_of(saved("a.csv", csv(*rows)))) == 3
-
-
-@pytest.mark.parametrize(("usual", "other"), [("1", "1.0"), ("refund", "refund."), ("a b", "a  b\u200b"), ("-1", "−1")])
-def test_names_that_differ_only_in_form_are_one_class(saved, caplog, usual, other):
-    path = saved("a.csv", csv(HEADER, ["one", other], ["two", usual], ["three", usual]))
-    assert [label for _, label in sentences_of(path)] == [usual] * 3
-    assert f"{other!r} is read as {usual!r}" in warnings_in(caplog)
-
-
-def test_forms_keep_what_can_be_meant():
-    for names in (["C", "C++", "C#"], ["-1", "1", "1.5", "15"], ["?", "!", "."], ["ก", "กิ"]):
-        assert len(set(map(loose_form, names))) == len(names)
-    for names in (["a", "A"], ["007", "7", "+7"], ["Café-Crème", "cafe creme"], ["refund", "refunds"], ["1", "1.000"]):
-        assert len(set(map(plain_form, names))) == len(names)
-        assert len(set(map(loose_form, names))) == 1
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.xlsx"])

@@ -1,7 +1,7 @@
 """The classes, in the order of the head's rows, and how names find them."""
 
+import logging
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +11,9 @@ import numpy as np
 from warpedit.catalogue.results import ClassInfo
 from warpedit.errors import WarpeditError, listing, suggest
 from warpedit.limits import MAX_CLASSES, MAX_NAME_LENGTH
+from warpedit.spelling import loose_form, number_in, plain_form
+
+logger = logging.getLogger(__name__)
 
 _MOST_FAILURES = 20  # suggestions are slow, and twenty make the point
 
@@ -85,7 +88,9 @@ class Classes:
         """The row of a name, of a synonym or WordNet id of an ImageNet class, or of `#id`."""
         rows = self._by_name(name) or self._by_id(name)
         if not rows:
-            raise WarpeditError(f"There is no class {name!r}.{suggest(name, self._rows_by_name)}")
+            meant = " or ".join(repr(self.entries[row].name) for row in self._own_rows_like(name))
+            hint = f" If it stands for {meant}, write that name." if meant else suggest(name, self._rows_by_name)
+            raise WarpeditError(f"There is no class {name!r}.{hint}")
         if len(rows) > 1:
             raise WarpeditError(f"{name!r} is ambiguous. Name one by its id, as '#id':{self._listed(rows)}")
         return rows[0]
@@ -96,12 +101,18 @@ class Classes:
     def matched(self, names: Iterable[str]) -> dict[str, int | None]:
         """The rows for the names in test data, where a former name still counts and a retired one gives None."""
         former = {name: row for row, entry in enumerate(self.entries) for name in entry.former}
-        earlier: dict[str, int | None] = dict.fromkeys(self.retired) | former
+        exact: dict[str, int | None] = dict.fromkeys(self.retired) | former
+        earlier = {plain_form(name): row for name, row in exact.items()}
         found: dict[str, int | None] = {}
         failures = []
         for name in names:
             try:
-                found[name] = earlier[name] if name in earlier and not self._by_name(name) else self.row(name)
+                if name in exact and name not in self._rows_by_name and name not in self._rows_by_alias:
+                    found[name] = exact[name]
+                elif plain_form(name) in earlier and not self._by_name(name):
+                    found[name] = earlier[plain_form(name)]
+                else:
+                    found[name] = self.row(name)
             except WarpeditError as error:
                 failures.append(error)
                 if len(failures) == _MOST_FAILURES:
@@ -111,11 +122,11 @@ class Classes:
         return found
 
     def with_classes(self, names: Sequence[str], session: int, top_up: bool = False) -> "Classes":
-        """With an empty class for each name that is not there yet.
+        """With an empty class for each name that is not there yet. Names that differ only in form are one class.
 
         The name of one of the model's own classes may be a coincidence, so its first examples need `top_up`.
         """
-        new: list[ClassEntry] = []
+        spellings: dict[str, str] = {}  # of the new classes, by plain form
         for name in names:
             rows = self._by_name(name) or (self._by_id(name) if top_up else [])
             if not top_up and any(self.entries[row].builtin and not self.entries[row].examples for row in rows):
@@ -125,12 +136,16 @@ class Classes:
                 )
             if not rows:
                 _check_name(name)
-                new.append(ClassEntry(id=self.next_id + len(new), name=name, session=session))
+                if name == plain_form(name) or plain_form(name) not in spellings:
+                    spellings[plain_form(name)] = name
+        new = [ClassEntry(class_id, name, session) for class_id, name in enumerate(spellings.values(), self.next_id)]
         if len(self) + len(new) > MAX_CLASSES:
             raise WarpeditError(
                 f"That makes {len(self) + len(new):,} classes, and the limit is {MAX_CLASSES:,}. "
                 "Remove some, or split the classes over several catalogues."
             )
+        self._check_against_own(spellings.values())
+        self._warn_of_spellings(names, spellings)
         return Classes(self.entries + new, self.next_id + len(new), self.retired)
 
     def counted(self, class_ids: np.ndarray) -> "Classes":
@@ -172,14 +187,50 @@ class Classes:
         # The WordNet id stays. The synonyms go with the old name, which frees them for a new class.
         return self._with_heir(self.entries, replace(old, name=name, aliases=old.aliases[:1], former=former))
 
-    def near_twins(self, names: Iterable[str]) -> list[tuple[str, str]]:
-        """Pairs of one of `names` and another class that differs from it only in case or spacing."""
-        if not (names := list(names)):
-            return []
-        groups = defaultdict(list)
-        for name in self._rows_by_name:
-            groups[_folded(name)].append(name)
-        return [(name, other) for name in names for other in groups[_folded(name)] if other != name]
+    def _check_against_own(self, new: Iterable[str]) -> None:
+        """Labels such as 0 and 1, or `negative`, may be the model's own classes in other words.
+
+        They are refused if that holds for half of those classes. Among a thousand, it is more often chance.
+        """
+        pairs = [(name, row) for name in new for row in self._own_rows_like(name)]
+        if not pairs:
+            return
+        message = (
+            "These labels could be new classes, or stand for the model's own. For its own, write their names and pass "
+            f"`top_up`. For new classes, use names such as {'new ' + pairs[0][0]!r}:"
+        )
+        readings = listing((f"{name!r} could be {self.entries[row].name!r}" for name, row in pairs), 10)
+        if 2 * len({row for _, row in pairs}) >= sum(entry.builtin for entry in self.entries):
+            raise WarpeditError(message + readings)
+        logger.warning("New classes are made. %s%s", message, readings)
+
+    def _warn_of_spellings(self, names: Iterable[str], new: Mapping[str, str]) -> None:
+        """Name the labels that go to a class with another spelling, and the new classes that are spelt like others."""
+        respelt = []
+        for name in names:
+            rows = self._by_name(name)
+            usual = self.entries[rows[0]].name if rows else new.get(plain_form(name), name)
+            if usual != name and plain_form(usual) == plain_form(name):
+                respelt.append(f"{name!r} is read as {usual!r}")
+        if respelt:
+            logger.warning("Names that differ only in form are one class:%s", listing(respelt, 10))
+        first: dict[str, str] = {}
+        twins = []
+        for name in new.values():
+            known = [self.entries[row] for row in self._rows_by_form.get(loose_form(name), ())]
+            other = first.setdefault(loose_form(name), next((one.name for one in known if not one.builtin), name))
+            if other != name:
+                twins.append(f"{name!r} becomes a new class, separate from {other!r}")
+        if twins:
+            logger.warning("If these are one class, `merge` them:%s", listing(twins, 10))
+
+    def _own_rows_like(self, name: str) -> list[int]:
+        """The model's own classes that have nearly this name, or have it as their index and are not numbered."""
+        rows = list(self._rows_by_form.get(loose_form(name), ()))
+        number = number_in(name.removeprefix("LABEL_"))
+        if number is not None and number.is_integer() and (row := self.row_of.get(int(number))) is not None:
+            rows += [row] if number_in(self.entries[row].name) is None else []
+        return [row for row in rows if self.entries[row].builtin]
 
     @cached_property
     def _rows_by_name(self) -> Mapping[str, list[int]]:
@@ -189,9 +240,17 @@ class Classes:
     def _rows_by_alias(self) -> Mapping[str, list[int]]:
         return _index((alias, row) for row, entry in enumerate(self.entries) for alias in entry.aliases)
 
+    @cached_property
+    def _rows_by_form(self) -> Mapping[str, list[int]]:
+        return _index((loose_form(entry.name), row) for row, entry in enumerate(self.entries))
+
     def _by_name(self, name: str) -> list[int]:
+        """The exact name comes first, since a workspace may hold several forms of one."""
         synset = re.match(r"n\d{8}(?![^\W_])", name)  # as in the folder name n01440764_tench
-        return self._rows_by_name.get(name) or self._rows_by_alias.get(synset[0] if synset else name, [])
+        if rows := self._rows_by_name.get(name) or self._rows_by_alias.get(synset[0] if synset else name):
+            return rows
+        alike = self._rows_by_form.get(loose_form(name), ())
+        return [row for row in alike if plain_form(self.entries[row].name) == plain_form(name)]
 
     def _by_id(self, name: str) -> list[int]:
         """For '#12', and for 'crane #134' as `unique_name` writes it."""
@@ -224,10 +283,6 @@ def _index(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
     for key, row in pairs:
         index.setdefault(key, []).append(row)
     return index
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.casefold())
 
 
 def _check_name(name: str) -> None:

@@ -14,6 +14,7 @@ from warpedit.data.images import FULL_WHITE, content_hash, dimmed, open_image
 from warpedit.errors import WarpeditError, listing
 from warpedit.limits import MAX_SENTENCE_LENGTH
 from warpedit.progress import track
+from warpedit.spelling import plain_form
 
 logger = logging.getLogger(__name__)
 
@@ -158,11 +159,11 @@ def distinct(given: Items) -> Items:
     sizes = Counter(item.label for item in given.items)
     noun = given.noun
     first: dict[str, Item] = {}
-    kept: dict[tuple[str | None, str], Item] = {}
+    kept: dict[tuple[str, str], Item] = {}
     skipped = list(given.skipped)
     conflicts = []
     for item in given.items:
-        repeated = kept.setdefault((item.label, item.digest), item)
+        repeated = kept.setdefault((plain_form(item.label or ""), item.digest), item)
         other = first.setdefault(item.digest, item)
         if repeated is not item:
             skipped.append(f"{item.origin}: the same {noun} as {repeated.origin}")

@@ -21,6 +21,7 @@ from warpedit.data.tables import read_table
 from warpedit.data.uploads import is_open_file
 from warpedit.errors import WarpeditError, listing
 from warpedit.locations import is_hub_id
+from warpedit.spelling import plain_form
 
 __all__ = ["HELD_OUT_SPLITS", "TRAINING_SPLITS", "Columns", "read_files", "read_items", "stream_items"]
 
@@ -53,7 +54,8 @@ def read_items(
     if not items.items:
         raise WarpeditError(f"No {request.noun}s found in {data if is_path(data) else IN_MEMORY}.")
     if labelled and not isinstance(data, Items):
-        classes = f"{len(items.names)} class" + "es" * (len(items.names) != 1)
+        count = len(set(map(plain_form, items.names)))
+        classes = f"{count} class" + "es" * (count != 1)
         inputs = f"{len(items)} {items.noun}" + "s" * (len(items) != 1)
         held_out = f"; {', '.join(reading.held_out)} held out" if reading.held_out else ""
         logger.info("%s, %s, from %s%s", classes, inputs, reading.origin, held_out)

@@ -4,7 +4,6 @@ import ast
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
@@ -230,7 +229,7 @@ class TableReader:
                 yield replace(source, label=name)
             elif isinstance(source, File):
                 other, there = first.setdefault(str(source), (name, where))
-                if other != name:
+                if plain_form(other) != plain_form(name):
                     twice.append(f"{source} is {other!r} in {there} and {name!r} in {where}")
                 yield Item(str(source), source.fetch, name)
         if twice:
@@ -281,9 +280,9 @@ class _Labeller:
     def finish(self, examples: Sequence[_Example]) -> list[tuple[_Example, str]]:
         """The examples that have a class, in the order of the classes, each with the name of its own."""
         origin = self.table.origin
-        counts = Counter(one.label for one in examples if one.label)
+        names = {one.label.name for one in examples if one.label}
         if not self.table.typed and not self.one_hot:
-            self._check_names({label.name for label in counts})
+            self._check_names(names)
         if self._several:
             raise _multi_label_error(origin, self._several)
         if self._blank:
@@ -291,13 +290,9 @@ class _Labeller:
                 f"{len(self._blank)} row(s) of {origin} have no single class in {self}. "
                 f"Label or remove them:{listing(self._blank, 20)}"
             )
-        if not counts:
+        if not names:
             raise WarpeditError(f"Every row of {origin} is unlabelled. Pass `split` with a split that has classes.")
-        usual: dict[str, _Label] = {}
-        for label in sorted(counts, key=lambda one: (one.name != plain_form(one.name), -counts[one])):
-            if (same := usual.setdefault(plain_form(label.name), label)) != label:
-                self.table.warnings.append(f"In {origin}, the class {label.name!r} is read as {same.name!r}.")
-        labelled = [(one, usual[plain_form(one.label.name)]) for one in examples if one.label]
+        labelled = [(one, one.label) for one in examples if one.label]
         return [(one, label.name) for one, label in sorted(labelled, key=lambda pair: pair[1])]
 
     def _check_names(self, names: set[str]) -> None:

@@ -28,8 +28,6 @@ def add(
         raise WarpeditError("`max_drop` takes a number of points, 0 or more, and needs `check` data to measure on.")
     before = version.snapshot
     classes = before.classes.with_classes(items.names, version.next_number, top_up)
-    for name, other in classes.near_twins(classes.names[len(before.classes) :]):
-        logger.warning("%r becomes a new class, separate from %r.", name, other)
     items = _uncounted(distinct(checked(items)), before.classifier, classes)
     items.warn_of_skips()
     test = TestSet.of(check, classes) if check else None

@@ -121,17 +121,18 @@ def begin(
     backbone: Backbone, method: Method, given: Items | None, device: torch.device, provenance: dict[str, Any]
 ) -> Version:
     """`given` is the base set, or for the appended head the references."""
+    classes = Classes()
     if method.head == "appended":
         own_labels(backbone)
     elif given:
-        Classes().with_classes(given.names, 0)  # refuses bad names, or too many, before any work
+        classes = classes.with_classes(given.names, 0)  # refuses bad names, or too many, before any work
     learner = method.learner(backbone, device)
     given = given and usable(given)
     if method.head == "appended":
         start = Start(learner, learner.from_own_classes(backbone, reference_items(given) if given else []), None)
         summary = f"Started with {len(start.snapshot.classes)} classes of the model's own"
     elif given:
-        start = method.from_base(learner, backbone, Labelled.by_name(Classes().with_classes(given.names, 0), given))
+        start = method.from_base(learner, backbone, Labelled.by_name(classes, given))
         summary = f"Started with {len(start.snapshot.classes)} classes from {len(given)} {given.noun}s"
     else:
         start = Start(learner, Snapshot.empty(backbone, learner.spec), None)
