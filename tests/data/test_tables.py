@@ -40,6 +40,12 @@ SAME = {
     "label-first.tsv": csv(*(row[::-1] for row in ROWS), delimiter="\t"),
     "numbered.csv": csv(*([index, *row] for index, row in enumerate(ROWS))),
     "semicolons.txt": csv(*ROWS, delimiter=";"),
+    "pandas.csv": pd.DataFrame(ROWS).to_csv(index=False),
+    "pandas-with-index.csv": pd.DataFrame(ROWS).to_csv(),
+    "ticks.csv": csv(
+        ["text", "refund", "track"], *([text, "x" * (one == "refund"), "✓" * (one == "track")] for text, one in ROWS)
+    ),
+    "total.csv": csv(*(row[::-1] for row in (HEADER, *ROWS)), ["Total", 4]),
     "no-ending": csv(HEADER, *ROWS),
     "one-usual-name.csv": csv(["Exported", 2026], ["Said", "Intent"], *ROWS),
     "pairs.json": ROWS,
@@ -113,9 +119,9 @@ def test_minus_one_is_a_class(saved, caplog, name):
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("odd", ["-1", "?", "N/A", "refund;billing"])
+@pytest.mark.parametrize("odd", ["-1", "?", "N/A", "<NA>", "〃", "refund;billing", "refund/track", "refund + track"])
 def test_a_class_that_may_stand_for_none_or_several_is_named(saved, caplog, odd):
-    assert ("Hello", odd) in sentences_of(saved("a.csv", csv(HEADER, *ROWS, ["Hello", odd])))
+    assert ("Hello", odd) in sentences_of(saved("a.csv", csv(HEADER, *ROWS, ["Hello", odd], ["Hi", odd])))
     assert warnings_in(caplog).endswith(repr(odd))
 
 
@@ -134,9 +140,37 @@ def test_a_column_that_is_not_read_is_named(caplog, data):
     assert "Not read: 'subject'." in warnings_in(caplog)
 
 
-def test_a_doubtful_guess_at_the_classes_is_named(saved, caplog):
-    read_items(saved("a.csv", csv(["text", "score"], ["good", 0.9], ["bad", 0.1], ["so so", 0.5])), kind="text")
-    assert "column 'score', whose values seldom repeat" in warnings_in(caplog)
+LONE = {
+    "a header in other words": (csv(HEADER, *ROWS, ["Said", "Meant"], *ROWS), "line 6: 'Meant'"),
+    "a row of types": (csv(HEADER, ["string", "string"], *ROWS), "line 2: 'string'"),
+    "a subtotal": (csv(HEADER, *ROWS[:2], ["refund Count", 2], *ROWS[2:]), "line 4: '2'"),
+    "a title, and no header": (csv(["Support intents", 2026], *ROWS), "line 1: '2026'"),
+    "cells in the other order": (csv(HEADER, *ROWS, ROWS[2][::-1]), "line 6: 'Where is my parcel?'"),
+    "a file that is cut short": (csv(HEADER, *ROWS, ["Hello", "track"])[:-3], "line 6: 'tra'"),
+    "a guessed column": (csv(["text", "score"], ["good", 0.9], ["so so", 0.5], ["bad", 0.1]), "line 4: '0.1'"),
+    "sentences as classes": (csv(["text", "target"], ["Wo ist es?", "Where is it?"]), "line 2: 'Where is it?'"),
+    "lists in cells": (csv(HEADER, ["pay me|money back", "refund"], ["where|sent yet", "track"]), "line 3: 'track'"),
+}
+
+
+@pytest.mark.parametrize("name", LONE)
+def test_a_row_that_makes_a_class_alone_is_named(saved, caplog, name):
+    content, row = LONE[name]
+    read_items(saved("a.csv", content), kind="text")
+    assert "the only one of its class" in warnings_in(caplog)
+    assert warnings_in(caplog).endswith(row)
+
+
+def test_a_first_row_is_never_dropped_unsaid(saved, tmp_path):
+    path = saved("a.csv", csv(["Hello there my friend", ""], *ROWS))
+    assert read_items(path, kind="text").skipped == [f"{path} line 1: above the table"]
+    root = write(tmp_path / "photos", "a.png b.png", {"labels.csv": "a,cup\nb.png,cup\n"})
+    assert labels_of(root) == {"a": "cup", "b": "cup"}
+
+
+def test_rows_of_a_misspelt_split_are_listed(saved):
+    path = saved("a.csv", csv([*HEADER, "split"], *([*row, "train"] for row in ROWS), ["Hi", "x", "trian"]))
+    assert read_items(path, kind="text").skipped == [f"{path}: the split 'trian'"]
 
 
 def test_naming_the_columns_answers_the_warning(saved, caplog):
@@ -163,10 +197,13 @@ SPLIT = {
     "no header": "TRAIN,a.png,cup\nTEST,c.png,nut\nUNASSIGNED,b.png,mug\n",
     "no header, last": "c.png,nut,validation\na.png,cup,training\nb.png,mug,train\n",
     "any name": "file,label,purpose\na.png,cup,Train\nb.png,mug,\nc.png,nut,holdout\n",
-    "a label of any name": "file,kind,phase\na.png,cup,train\nb.png,mug,train\nc.png,nut,dev\n",
+    "a label of any name": "file,kind,phase\n" + "a.png,cup,train\nb.png,mug,train\n" * 2 + "c.png,nut,dev\n",
     "a flag": "file,label,is_valid\na.png,cup,False\nb.png,mug,False\nc.png,nut,True\n",
     "a flag for training": "file,label,isTrain\na.png,cup,1\nb.png,mug,1\nc.png,nut,0\n",
-    "late": "file,label,use\n" + "a.png,cup,\n" * 300 + "b.png,mug,train\nc.png,nut,test\n",
+    "a tick": "file,label,test\na.png,cup,\nb.png,mug,\nc.png,nut,x\n",
+    "a question": "file,label,Hold out?\na.png,cup,N\nb.png,mug,N\nc.png,nut,Y\n",
+    "two words": "file,label,use\na.png,cup,train\nb.png,mug,train\nc.png,nut,held-out\n",
+    "late": "file,label,use\n" + "a.png,cup,\nb.png,mug,\n" * 150 + "b.png,mug,train\nc.png,nut,test\n",
 }
 
 
@@ -174,9 +211,9 @@ SPLIT = {
 def test_a_column_that_marks_the_split_is_honoured(tmp_path, caplog, name):
     root = write(tmp_path, "a.png b.png c.png", {"labels.csv": SPLIT[name]})
     assert read_items(root).names == ["cup", "mug"]
+    assert not warnings_in(caplog)
     assert labels_of(root, usual=HELD_OUT_SPLITS) == {"c": "nut"}
     assert "c.png" not in " ".join(one.origin for one in read_items({"mug": root / "labels.csv"}).items)
-    assert not warnings_in(caplog)
 
 
 def test_splits_in_datasets_and_in_paths(tmp_path):
@@ -220,6 +257,9 @@ REFUSED = {
     "gap.tsv": (csv(HEADER, QUOTES[0], [], QUOTES[2], delimiter="\t"), "line 2 opens a quote"),
     "other-order.csv": (csv(HEADER, *ROWS, HEADER[::-1], ROWS[0][::-1]), "line 6 is a second header"),
     "formula.csv": (csv(HEADER, *ROWS, ["Hello", "#N/A"]), r"(?s)no single class.*line 6"),
+    "taken-for-a-formula.csv": (csv(HEADER, *ROWS, ["#NAME?", "track"]), "line 6: #NAME. is a formula's error"),
+    "numbered-splits.csv": (csv([*HEADER, "split"], [*ROWS[0], 0], [*ROWS[2], 1]), "`split` with one of: 0, 1"),
+    "flags.csv": (csv(["text", "team", "urgent", "vip"], ["a", "pay", 1, 0], ["b", "pay", 0, 0]), "no single label"),
     "answers.csv": (csv(["question", "answer"], [RIGHT[2][0], "It is on its way"]), "no single label column"),
     "a-column-a-class.csv": (csv(["refund", "track"], ROWS[0][:1] + ROWS[2][:1]), f"no single text column.*{FORMS}"),
     "fasttext.txt": ("__label__refund Well, pay me back\n__label__track Where is it", f"fastText.*{FORMS}"),

@@ -52,6 +52,7 @@ _SPLIT_COLUMNS = {"split", "set", "subset", "dataset", "partition", "fold", "usa
 _BOOKKEEPING = re.compile(
     r"id|idx|index|unnamed0|annotator|annotationid|(cre|upd)atedat|timestamp|leadtime|agreement|width|height"
 )
+_BITS = dict.fromkeys(("true", "yes", "y", "x", "✓", "✔"), 1) | dict.fromkeys(("false", "no", "n"), 0)
 _LONGEST_NAME = 64  # characters of a cell that could be a column's name
 _LONGEST_LIST = 10  # a longer cell is an embedding, or at least no class
 
@@ -163,6 +164,8 @@ class Table:
                 continue
             marks = Counter(self._mark(column, cells) for cells in self.head)
             del marks[""]
+            if marks and key(column) == "split" and not self.typed:
+                return column
             known = split_names([mark for mark in marks if len(mark) < _LONGEST_NAME] if len(marks) < SAMPLE else [])
             count = sum(marks[mark] for mark in known)
             is_meant = key(column) in _SPLIT_COLUMNS or len(known) in (len(marks), 2, 3)
@@ -260,7 +263,7 @@ def bit_in(cell: Any) -> bool | None:
     """What a cell of a one-hot or a yes-or-no column says. A blank is False, and anything else is None."""
     text = "0" if is_blank(cell) else str(cell).strip().lower()
     try:
-        return {0.0: False, 1.0: True}.get(float({"true": 1, "yes": 1, "false": 0, "no": 0}.get(text, text)))
+        return {0.0: False, 1.0: True}.get(float(_BITS.get(text, text)))
     except ValueError:
         return None
 

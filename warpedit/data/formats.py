@@ -233,7 +233,10 @@ def _headed_table(found: Iterator[Record], origin: str, unit: str, request: Requ
     names = _column_names(rows[start], origin) if is_header else [f"#{number + 1}" for number in range(width)]
     body = chain(head[start + is_header :], found)
     table = Table(origin, _rows(body, names, f"{origin} {unit}"), names)
-    table.skipped[:0] = [f"{origin} {unit} {head[index][0]}: above the header" for index in wide if index < start]
+    above = [
+        number for index, (number, cells) in enumerate(head[:start]) if index in wide or (any(cells) and not is_header)
+    ]
+    table.skipped[:0] = [f"{origin} {unit} {number}: above the table" for number in above]
     if not is_sure:
         table.warnings.append(
             f"{origin} {unit} {head[start][0]} is read as {'the header' if is_header else 'an example'}. If it is not, "
@@ -253,6 +256,8 @@ def _first_row(rows: list[list[str]], wide: list[int], request: Request) -> tupl
     named += [index for index in possible if _roles(rows[index], request) and index not in data]
     if named:
         return named[0], True, True
+    if (first := list(filter(None, rows[wide[0]]))) == list(map(str, range(len(first)))):  # pandas' column numbers
+        return wide[0], True, True
     if wide[0] in data:
         return wide[0], False, True
     if request.kind == "image":
@@ -263,11 +268,12 @@ def _first_row(rows: list[list[str]], wide: list[int], request: Request) -> tupl
 
 def _is_data(cells: list[str], rows: list[list[str]], request: Request) -> bool:
     """A header names no photo, and holds neither a number nor a class that other rows have."""
+    others = [row for row in rows if row != cells]
+    if any(cell and cell == other for row in others for cell, other in zip(cells, row, strict=False)):
+        return True
     if request.kind == "image":
         return any(map(names_an_image, cells))
-    others = [row for row in rows if row != cells]
-    recurs = any(cell and cell == other for row in others for cell, other in zip(cells, row, strict=False))
-    return recurs or (any(map(columns.is_number, cells)) and not _roles(cells, request))
+    return any(map(columns.is_number, cells)) and not _roles(cells, request)
 
 
 def _lists_inputs(sheet: list[Record], request: Request) -> bool:

@@ -96,7 +96,8 @@ class Reading:
 
 def words(name: str) -> list[str]:
     """`trainLabels_2` has the words "train" and "labels"."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(r"h[eo]ld[\W_]?out", "holdout", spaced))
 
 
 def split_of(name: str) -> str | None:

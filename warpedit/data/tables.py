@@ -4,6 +4,7 @@ import ast
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
@@ -20,6 +21,7 @@ from warpedit.data.columns import (
     detection_error,
     image_in,
     is_blank,
+    is_number,
     key,
     likeness_to_classes,
     nested_error,
@@ -38,8 +40,9 @@ logger = logging.getLogger(__name__)
 _REGIONS = {"xmin", "xcenter", "bbox", "bboxes", "boxes", "objects", "segmentation", "encodedpixels"}
 _ROBOFLOW = re.compile(r"(^|[/\\])_classes\.csv$", re.IGNORECASE)
 _LIST = re.compile(r"""[\[{]['"{]|\[\d+, """)  # as pandas or Label Studio writes one into a cell
+_SEVERAL = re.compile(r"""[\n|;]|['"], ?['"]""")  # between the examples in one cell
 _FORMULA_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
-_PLACEHOLDER = re.compile(r"n/?a|nan|null|tbd|todo|unlabell?ed|label|\?+|-+", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r'<?n/?a>?|nan|null|\\N|tbd|todo|unlabell?ed|label|["〃]|\?+|-+', re.IGNORECASE)
 _TOTALS = {"total", "totals", "grandtotal", "sum", "count"}
 
 
@@ -129,6 +132,8 @@ class TableReader:
             used = [one for one, own in zip(listed, splits, strict=True) if own in (split, "")] if split else listed
         found: list[Found] = [*self._items(labeller.finish(used)), *table.skipped]
         found += [f"{one.where}: unlabelled (no class is chosen)" for one in used if not one.label]
+        strays = [one for one in dict.fromkeys(splits) if one not in ("", split)]
+        found += [f"{table.origin}: the split {one!r}" for one in strays if split_of(one) in (None, split_of(split))]
         if list_unlisted and not split_column:
             found += self._unlisted([one.source for one in listed if isinstance(one.source, File)])
         origin = table.origin if labeller.columns == ["label"] else f"{table.origin}, {labeller}"
@@ -169,9 +174,9 @@ class TableReader:
         kept = []
         for row in rows:
             where, cells = row
-            is_empty = all(is_blank(cells.get(name)) for name in (self.column, *label_columns))
-            is_total = row is rows[-1] and key(cells.get(self.column)) in _TOTALS
-            if self.table.typed or not (is_empty or (is_total and str(cells.get(label_columns[0])).isdecimal())):
+            read = [cells.get(name) for name in (self.column, *label_columns)]
+            is_total = row is rows[-1] and _TOTALS.intersection(map(key, read)) and any(map(is_number, read))
+            if self.table.typed or not (is_total or all(map(is_blank, read))):
                 kept.append(row)
             elif not all(map(is_blank, cells.values())):
                 self.table.skipped.append(f"{where}: no {self.request.noun} with a class")
@@ -200,6 +205,8 @@ class TableReader:
         if self.request.kind == "text":
             if isinstance(cell, (list, Mapping)):
                 raise nested_error(where)
+            if not typed and _FORMULA_ERROR.fullmatch(str(cell)):  # Excel took the sentence for a formula
+                return Item(where, failing(f"{cell} is a formula's error; write the sentence"), kind="text")
             is_typed_in = isinstance(cell, (int, float)) or (isinstance(cell, str) and not typed)
             return Item(where, holding(str(cell).strip() if is_typed_in else cell), kind="text")
         cell = image_in(cell)
@@ -247,6 +254,7 @@ class _Labeller:
 
     def __init__(self, table: Table, input_column: str, asked: str | None) -> None:
         self.table = table
+        self._input_column = input_column
         self._blank: list[str] = []
         self._several: list[str] = []
         candidates = table.label_candidates(input_column)
@@ -257,9 +265,7 @@ class _Labeller:
         self.columns = self.one_hot or [self.column]
         if self.column in table.image_columns:
             raise detection_error(table.origin)
-        is_guess = not (asked or self.one_hot or role_of(self.column) or table.class_names)
-        if is_guess and len(cells := table.sample(self.column)) > 2 and likeness_to_classes(cells) < 2:
-            table.warnings.append(f"The classes of {table.origin} are read from {self}, whose values seldom repeat.")
+        self._is_guess = not (asked or role_of(self.column) or self.column.startswith("#"))
 
     def __str__(self) -> str:
         return "one-hot columns" if self.one_hot else f"column {self.column!r}"
@@ -280,9 +286,10 @@ class _Labeller:
     def finish(self, examples: Sequence[_Example]) -> list[tuple[_Example, str]]:
         """The examples that have a class, in the order of the classes, each with the name of its own."""
         origin = self.table.origin
-        names = {one.label.name for one in examples if one.label}
+        labelled = [(one, one.label) for one in examples if one.label]
         if not self.table.typed and not self.one_hot:
-            self._check_names(names)
+            self._check_names({label.name for _, label in labelled})
+            self._check_lone_rows([(one.where, label.name) for one, label in labelled])
         if self._several:
             raise _multi_label_error(origin, self._several)
         if self._blank:
@@ -290,9 +297,8 @@ class _Labeller:
                 f"{len(self._blank)} row(s) of {origin} have no single class in {self}. "
                 f"Label or remove them:{listing(self._blank, 20)}"
             )
-        if not names:
+        if not labelled:
             raise WarpeditError(f"Every row of {origin} is unlabelled. Pass `split` with a split that has classes.")
-        labelled = [(one, one.label) for one in examples if one.label]
         return [(one, label.name) for one, label in sorted(labelled, key=lambda pair: pair[1])]
 
     def _check_names(self, names: set[str]) -> None:
@@ -301,17 +307,31 @@ class _Labeller:
         numbers = {number for name in names if (number := number_in(name)) is not None}
         odd = []
         for name in sorted(names):
-            known = [part in names for part in re.split(separator, name) if part]
+            listed = [part for part in re.split(separator, name) if part]
+            joined = [part for part in re.split(rf"\s*[/+&]\s*|{separator}", name) if part]
             # −1 is a class on a scale that reaches as far each way, as from −1 to 1. Elsewhere it may mean none.
             is_minus_one = number_in(name) == -1 == min(numbers, default=0) and max(numbers) != 1
-            if len(known) > 1 and all(known):
+            if len(listed) > 1 and names.issuperset(listed):
                 self._several.append(f"{name!r} in {self}")
-            elif (len(known) > 1 and any(known)) or is_minus_one or _PLACEHOLDER.fullmatch(name):
+            elif (len(joined) > 1 and names.intersection(joined)) or is_minus_one or _PLACEHOLDER.fullmatch(name):
                 odd.append(name)
         if odd:
             self.table.warnings.append(
                 f"In {self.table.origin}, each of these is read as a class. If it stands for no class, or for several, "
                 f"remove or relabel its rows:{listing(map(repr, odd), 10)}"
+            )
+
+    def _check_lone_rows(self, rows: Sequence[tuple[str, str]]) -> None:
+        """A note, a subtotal, a header in other words and a broken line all come out as a class of one row."""
+        counts = Counter(plain_form(name) for _, name in rows)
+        lone = [f"{where}: {name[:60]!r}" for where, name in rows if counts[plain_form(name)] == 1]
+        inputs = self.table.sample(self._input_column)
+        holds_lists = any(isinstance(cell, str) and _SEVERAL.search(cell) for cell in inputs)
+        is_one_shot = len(lone) == len(rows) and likeness_to_classes(list(counts)) and not holds_lists
+        if lone and (not is_one_shot or (self._is_guess and len(rows) > 2)):
+            self.table.warnings.append(
+                f"Each of these rows is the only one of its class in {self}, and is read as one example. If it is "
+                f"a note, a slip or a list of examples, change it:{listing(lone, 10)}"
             )
 
     def _ticked(self, where: str, cells: Mapping[str, Any]) -> list[str]:
@@ -357,10 +377,11 @@ def one_hot_columns(table: Table, input_column: str) -> list[str]:
     columns = [name for name, cells in samples.items() if all(bit_in(cell) is not None for cell in cells)]
     if len(columns) < 2 or not any(samples[name] for name in columns):
         return []
+    exact = all(sum(bool(bit_in(cells.get(name))) for name in columns) == 1 for cells in table.head)
     if named := table.label_candidates(input_column):  # a class may be called "y" or "target"
-        exact = all(sum(bool(bit_in(cells.get(name))) for name in columns) == 1 for cells in table.head)
         return columns if exact and named[0] in columns and key(named[0]) != "label" and not table.typed else []
-    return columns
+    rivals = samples.keys() - {*columns, table.split_column()}  # beside a column of classes, these may be mere flags
+    return columns if exact or all(likeness_to_classes(samples[name]) < 2 for name in rivals) else []
 
 
 def _is_remark(cell: Any) -> bool:
