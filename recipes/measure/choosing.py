@@ -27,6 +27,11 @@ def draws(final: bool) -> range:
     return range(5 if final else 3)
 
 
+def accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
+    """In %, of scores (inputs, classes)."""
+    return 100 * float((scores.argmax(1) == labels).mean())
+
+
 def over_draws(figures: list[list[float]]) -> str:
     """Cells of a Markdown table: each column's mean and standard deviation."""
     columns = np.array(figures, dtype=float).T

@@ -16,12 +16,15 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
+from warpedit.catalogue.classifier import HeadSpec
+from warpedit.catalogue.heads import USUAL_HEADS
 from warpedit.catalogue.heads.statistics import Array
 from warpedit.data.augment import views_of
 from warpedit.data.items import Item, digest_of, holding
 from warpedit.data.sources import read_items
 from warpedit.encoders.backbone import Backbone
 from warpedit.encoders.loading import load_backbone
+from warpedit.snapshot import Snapshot
 
 _BATCH = 8
 _PER_FILE = 256
@@ -45,9 +48,11 @@ class Split:
         if prose.is_file():
             parts = (part for line in prose.read_text("utf-8").splitlines() for part in line.split(" . "))
             self.items = [Item(name, holding(f"{part.strip()} ."), kind="text") for part in parts if _plain(part)]
+            self.label_order = [""]
         else:
-            found = read_items(prose.with_suffix(".parquet"), kind="text" if name == "banking77" else "image").items
-            self.items = sorted(found, key=lambda item: int(item.origin.rpartition(" row ")[2]))
+            found = read_items(prose.with_suffix(".parquet"), kind="text" if name == "banking77" else "image")
+            self.label_order = found.names
+            self.items = sorted(found.items, key=lambda item: int(item.origin.rpartition(" row ")[2]))
         self.rows: dict[str, list[int]] = defaultdict(list)
         for row, item in enumerate(self.items):
             self.rows[item.label or ""].append(row)
@@ -106,6 +111,11 @@ class Features:
         """The weight and the bias of the model's own classes."""
         weight, bias = self.backbone.stock_head()
         return weight.detach().numpy(), bias.detach().numpy()
+
+    def name_vectors(self, names: Sequence[str]) -> dict[str, Array] | None:
+        """For `Catalogue.add`, or None where this model's usual head reads no class names."""
+        read = Snapshot.empty(self.backbone, HeadSpec(USUAL_HEADS[self.backbone.kind])).read_names
+        return dict(zip(names, read(names), strict=True)) if read else None
 
     def _stored(self, split: Split) -> dict[str, Array]:
         if split.key not in self._known:

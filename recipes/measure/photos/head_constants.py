@@ -6,20 +6,20 @@ Each domain has benchmark B's ten classes, taught from five photos each, or with
 base set would be. Points are the accuracy on other training photos.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 from unittest.mock import patch
 
-from torch import Tensor
-
-from recipes.measure.choosing import SECOND_MODEL, arguments, choose, draws
+from recipes.measure.choosing import SECOND_MODEL, accuracy, arguments, choose, draws
 from recipes.measure.features import TENS, Features, read_split
-from warpedit.heads import whitened
+from warpedit.catalogue.heads import whitened
+from warpedit.catalogue.heads.statistics import Array
 
-POOL, MORE = 30, 15
+POOL = 30
+MORE = 15
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,20 @@ class Constants:
 
 
 class Episode(NamedTuple):
-    lessons: list[tuple[Tensor, Tensor]]
-    features: Tensor
-    labels: Tensor
+    sessions: list[tuple[Array, Array]]
+    vectors: Array
+    labels: Array
 
     def accuracy(self) -> float:
-        head = whitened.WhitenedHead._empty(self.features.shape[-1])
-        for lesson in self.lessons:
-            head = head.updated(*lesson)
-        return 100 * float((head.logits(self.features[:, 0]).argmax(1) == self.labels).float().mean())
+        head = whitened.WhitenedHead.empty(self.vectors.shape[-1])
+        for session in self.sessions:
+            head = head.updated(*session)
+        return accuracy(head.logits(self.vectors[:, 0]), self.labels)
 
 
 def episodes(data: Path, features: Features, domain: str) -> Iterator[Episode]:
-    train, names = read_split(data, domain, "train"), TENS[domain].split()
+    train = read_split(data, domain, "train")
+    names = TENS[domain].split()
     for draw in draws(final=False):
         shots = [train.shots(name, draw) for name in names]
         rest = [
@@ -61,8 +62,11 @@ def points(found: dict[str, list[Episode]], constants: Constants) -> dict[str, f
         return {domain: fmean(one.accuracy() for one in some) for domain, some in found.items()}
 
 
+def choose_constants(data: Path, models: Sequence[Features]) -> None:
+    drawn = {domain: [one for features in models for one in episodes(data, features, domain)] for domain in TENS}
+    choose(Constants(), lambda constants: points(drawn, constants))
+
+
 if __name__ == "__main__":
     options = arguments(__doc__, ["choose"]).parse_args()
-    both = [Features(model, options.cache) for model in (options.model, SECOND_MODEL)]
-    drawn = {domain: [one for store in both for one in episodes(options.data, store, domain)] for domain in TENS}
-    choose(Constants(), lambda constants: points(drawn, constants))
+    choose_constants(options.data, [Features(model, options.cache) for model in (options.model, SECOND_MODEL)])

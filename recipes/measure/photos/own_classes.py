@@ -24,13 +24,15 @@ from sklearn.linear_model import LogisticRegression
 from recipes.measure.choosing import SECOND_MODEL, arguments, choose, draws, over_draws
 from recipes.measure.features import TENS, TEXT_MODEL, Features, Split, read_split
 from warpedit.catalogue.heads.appended import AppendedHead, Constants, surest
-from warpedit.catalogue.heads.statistics import Array
+from warpedit.catalogue.heads.statistics import Array, normalized
 from warpedit.encoders.text import TextBackbone
 
 Labelled = tuple[Array, Array]  # vectors (inputs, views, width) and labels
 Layer = tuple[Array, Array]  # a weight and a bias
 
 SMALL_DRAWS = 40
+VARIED_SHOTS = (5, 30)
+_FAMILY_PHOTOS = 35  # among the even rows of flickr1k
 _TRAINED_ON = 16  # inputs of each class of a small checkpoint
 _COST_OF_A_POINT = 5  # of the own classes' accuracy, in points of the new classes'
 
@@ -79,6 +81,19 @@ def briefly_trained(vectors: Array, labels: Array) -> Layer:
     return layer.weight.detach().numpy(), layer.bias.detach().numpy()
 
 
+def families(weight: Array, labels: Array, dice: np.random.Generator) -> Array:
+    """For each row of `weight`, its family from 0 to 4, or −1. A family is the rows most like one drawn at random."""
+    directions = normalized(weight - weight.mean(0))
+    counts = np.bincount(labels, minlength=len(weight))
+    family_of = np.full(len(weight), -1)
+    for family in range(5):
+        free = np.flatnonzero((family_of < 0) & (counts > 0))
+        nearest = free[np.argsort(-directions[free] @ directions[dice.choice(free)])]
+        enough = np.searchsorted(counts[nearest].cumsum(), _FAMILY_PHOTOS) + 1
+        family_of[nearest[:enough]] = family
+    return family_of
+
+
 @dataclass
 class Trials:
     """Draws trials for one model. Unless `final`, they read training inputs only."""
@@ -109,13 +124,41 @@ class Trials:
             dice = random.Random(draw)
             names = dice.sample(train.names, min(20, len(train.names)))
             mixtures = [names[start::5] for start in range(5)]
-            for count in (5, 30):
+            for count in VARIED_SHOTS:
                 rows = [dice.sample([row for name in some for row in train.rows[name]], count) for some in mixtures]
                 asked = [self._asked(domain, some, taken) for some, taken in zip(mixtures, rows, strict=True)]
                 shots = self.features.labelled(train, rows)
                 new = self.features.labelled(self._scored(domain), asked)
                 for referenced in (False, True):
                     yield self._beside_imagenet(domain, f"1000 + 5 varied, {count} photos", shots, new, referenced)
+
+    def withheld(self) -> Iterator[Trial]:
+        """The model loses the rows of five families of its classes, and learns each family again as one class.
+
+        These classes are as varied as materials are, and their photos are of the same kind as the old ones.
+        """
+        weight, bias = self.features.stock_head()
+        vectors, labels = self._scenes
+        even = np.arange(len(labels)) % 2 == 0
+        for draw in draws(self.final):
+            dice = np.random.default_rng(draw)
+            family_of = families(weight, labels[even], dice)
+            kept = family_of < 0
+            family = family_of[labels]
+            members = [dice.permutation(np.flatnonzero(even & (family == one))) for one in range(5)]
+            others = np.flatnonzero(even & (family < 0))
+            odd_others = np.flatnonzero(~even & (family < 0))
+            references, scored = (others, odd_others) if self.final else (others[::2], others[1::2])
+            old = vectors[scored], (np.cumsum(kept) - 1)[labels[scored]]
+            for count in VARIED_SHOTS:
+                taught = np.concatenate([rows[:count] for rows in members])
+                asked = np.setdiff1d(np.flatnonzero((even != self.final) & (family >= 0)), taught)
+                shots = vectors[taught], family[taught]
+                new = vectors[asked], family[asked]
+                setting = f"5 withheld families, {count} photos"
+                for given, suffix in ((None, ""), (vectors[references, 0], ", references")):
+                    start = AppendedHead.on(weight[kept], bias[kept], given)
+                    yield trial("flickr1k", setting + suffix, start, shots, new, old)
 
     def one_more(self, domain: str, own: int, train_head: Callable[[Array, Array], Layer]) -> Iterator[Trial]:
         """A small checkpoint learns one class. The inputs that its head was trained on are the references."""
@@ -160,14 +203,19 @@ class Trials:
         return trial(domain, setting + ", references" * referenced, start, shots, new, old)
 
     @cached_property
+    def _scenes(self) -> Labelled:
+        """All of flickr1k, with the rows of the model's own classes as labels."""
+        labels = pq.read_table(self.data / "flickr1k" / "test.parquet", columns=["label"])["label"].to_numpy()
+        return self.features.of(read_split(self.data, "flickr1k", "test"), range(len(labels))), labels
+
+    @cached_property
     def _imagenet(self) -> list[tuple[AppendedHead, Labelled]]:
         """Without references and with them: the model's own head, and the photos that score it."""
-        scenes = read_split(self.data, "flickr1k", "test")
-        table = pq.read_table(self.data / "flickr1k" / "test.parquet", columns=["label"])
-        rows = np.arange(len(table))
+        vectors, labels = self._scenes
+        rows = np.arange(len(labels))
 
         def photos(some: Array) -> Labelled:
-            return self.features.of(scenes, some.tolist()), table["label"].to_numpy()[some]
+            return vectors[some], labels[some]
 
         given = rows[::2] if self.final else rows[2::4]
         scored = (rows[1::2], rows[1::2]) if self.final else (rows[::2], rows[::4])
@@ -183,6 +231,7 @@ def all_trials(data: Path, cache: Path, models: Sequence[str], text_model: str, 
     for number, model in enumerate(models):
         trials = Trials(data, Features(model, cache), final)
         its = [one for domain in TENS for one in trials.ten_more(domain)]
+        its += trials.withheld()
         for domain in ("grocery", "ucmerced"):
             its += trials.varied(domain)
             its += trials.one_more(domain, 12, regression)
@@ -207,6 +256,13 @@ def points(found: list[Trial], constants: Constants) -> dict[str, float]:
     return {domain: float(np.mean(some)) for domain, some in scores.items()}
 
 
+def table(found: list[Trial]) -> list[str]:
+    """The lines of a Markdown table."""
+    header = ["| Data | Setting | New accuracy | Old points lost | Among the added alone |", "|---" * 5 + "|"]
+    figures = by_setting(found, Constants())
+    return header + [f"| {' | '.join(key)} | {over_draws(figures[key])} |" for key in sorted(figures)]
+
+
 if __name__ == "__main__":
     options = arguments(__doc__).parse_args()
     if options.task == "choose":
@@ -214,6 +270,4 @@ if __name__ == "__main__":
         choose(Constants(), lambda constants: points(drawn, constants))
     else:
         drawn = all_trials(options.data, options.cache, [options.model], TEXT_MODEL, final=True)
-        print("| Data | Setting | New accuracy | Old points lost | Among the added alone |\n|---|---|---|---|---|")
-        for key, values in sorted(by_setting(drawn, Constants()).items()):
-            print("|", " | ".join(key), "|", over_draws(values), "|")
+        print(*table(drawn), sep="\n")

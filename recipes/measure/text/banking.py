@@ -7,7 +7,9 @@ from pathlib import Path
 from warpedit.data.sources import read_items
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SHOTS, BASE, WAYS = 8, 37, 5
+SHOTS = 8
+BASE = 37
+WAYS = 5
 Sentences = dict[str, list[str]]
 
 

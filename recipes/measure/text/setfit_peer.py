@@ -23,12 +23,14 @@ def setfit(taught: Sentences, test: Sentences, iterations: int) -> dict[str, flo
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    model, (texts, names) = SetFitModel.from_pretrained(MODEL, device="cpu"), flat(taught)
+    model = SetFitModel.from_pretrained(MODEL, device="cpu")
+    texts, names = flat(taught)
     rows = {name: row for row, name in enumerate(taught)}
     dataset = Dataset.from_dict({"text": texts, "label": [rows[name] for name in names]})
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(folder, num_iterations=iterations, save_strategy="no", report_to="none")
-        trainer, start = Trainer(model, settings, train_dataset=dataset), time.process_time()
+        trainer = Trainer(model, settings, train_dataset=dataset)
+        start = time.process_time()
         trainer.train()
         seconds = time.process_time() - start
     texts, names = flat(test)
@@ -36,11 +38,11 @@ def setfit(taught: Sentences, test: Sentences, iterations: int) -> dict[str, flo
     return {"accuracy": 100 * float(right.mean()), "seconds": seconds}
 
 
-def warpedit(taught: Sentences, test: Sentences) -> dict[str, float]:
+def warpedit(taught: Sentences, test: Sentences, model: str = MODEL) -> dict[str, float]:
     from warpedit import Editor
 
     base, *middle, last = sessions(taught)
-    editor = Editor.create(MODEL, base=base, device="cpu")
+    editor = Editor.create(model, base=base, device="cpu")
     for session in middle:
         editor.add(session)
     start = time.process_time()
