@@ -13,7 +13,7 @@ from warpedit.catalogue.file import State
 from warpedit.data.items import Items, class_name
 from warpedit.data.names import read_names
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
-from warpedit.editing import adding, answers, calibrating, correcting, measuring, rebuilding, start
+from warpedit.editing import adding, answers, calibrating, correcting, erasing, measuring, rebuilding, start
 from warpedit.editing.finding import InputLibrary, read_library
 from warpedit.editing.version import Version, as_accuracy
 from warpedit.encoders.loading import load_backbone
@@ -132,11 +132,22 @@ class Editor:
             raise WarpeditError(f"`revision` is for Hub repos, and {source} is a path. Use `rollback`.")
         return cls(Version.open(Workspace.open(source), device))
 
-    def refresh(self, path: Location) -> None:
-        """Take what the workspace at `path` holds now, as `load` would, but without loading the backbone again."""
+    def refresh(self, path: Location, *, discard: bool = False) -> None:
+        """Take what a workspace holds now, as `load` would, but without loading the backbone again.
+
+        Args:
+            path: The workspace's folder.
+            discard: Drop any sessions that this editor has not saved. Without it, they make the call fail.
+        """
         with self._turn:
-            workspace = Workspace.open(path)
             version = self._version
+            workspace = Workspace.open(path)
+            unsaved = version.workspace.unsaved_sessions
+            if unsaved and not discard and not workspace.manifest.continues(version.workspace.manifest):
+                raise WarpeditError(
+                    f"This editor has not saved session {unsaved[0]} or any after it, and {path} lacks them. "
+                    "`save` them first, or pass `discard=True` to drop them."
+                )
             if workspace.manifest != version.workspace.manifest:
                 self._version = Version.open(workspace, version.device, near=version)
 
@@ -184,10 +195,18 @@ class Editor:
             self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run, top_up)
         return report
 
-    def forget(self, examples: Any) -> results.Correction:
-        """Take back examples, each named by its id or by the input itself. A class goes with its last one."""
+    def forget(self, examples: Any, *, erase: bool = False) -> results.Correction:
+        """Take back examples, held-out inputs or negatives. A class goes with its last example.
+
+        Earlier sessions keep them, so this can be rolled back, but no later export, report or push holds them.
+
+        Args:
+            examples: Their ids, entries of `examples`, or the inputs themselves.
+            erase: Also take them out of every session and every library's vectors, for good. `save` then deletes
+                them from the disk. The result gains `"erased"`, a count, and `"cannot_reach"`, a list of sentences.
+        """
         with self._turn:
-            self._version, report = correcting.forget(self._version, examples)
+            self._version, report = (erasing if erase else correcting).forget(self._version, examples)
         return report
 
     def move(self, examples: Any, to: str) -> results.Correction:
@@ -207,10 +226,20 @@ class Editor:
             self._version, report = correcting.merge(self._version, name, into)
         return report
 
-    def remove(self, name: str) -> None:
-        """Retire a class. Its id is never used again. Write "#12" to name a class by its id."""
+    def remove(self, name: str, *, erase: bool = False) -> results.Erasure | None:
+        """Retire a class. Its id is never used again.
+
+        Args:
+            name: The class. Write "#12" to name one by its id.
+            erase: Also take its name and its inputs out of every session, as `forget` does, and return the result
+                that `forget` would. A class that was removed before can be erased too.
+        """
         with self._turn:
-            self._version = correcting.remove(self._version, name)
+            if not erase:
+                self._version = correcting.remove(self._version, name)
+                return None
+            self._version, report = erasing.remove(self._version, name)
+        return report
 
     def rename(self, old: str, new: str) -> None:
         """Give the class `old` the name `new`, which no other class may have. It keeps its id."""

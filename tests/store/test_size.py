@@ -15,7 +15,7 @@ from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
 from warpedit.store import rows
-from warpedit.store.codec import read_tensors
+from warpedit.store.codec import read_arrays
 from warpedit.tuning.change import Change
 
 
@@ -76,7 +76,7 @@ def test_opening_reads_no_earlier_sessions_head(tmp_path, monkeypatch, head):
     for index in range(6):
         editor.add(photos([f"new {index}"], 2))
     editor.save(tmp_path)
-    monkeypatch.setattr(rows, "read_tensors", lambda *given: read.append(read_tensors(*given)) or read[-1])
+    monkeypatch.setattr(rows, "read_arrays", lambda *given: read.append(read_arrays(*given)) or read[-1])
     Editor.load(tmp_path)
     assert sum("unknown.anchors" in tensors for tensors in read) >= 6
     assert sum("head.weight" in tensors for tensors in read) <= 3  # the last, and those that began lasting rows

@@ -2,21 +2,23 @@
 
 import numpy as np
 import safetensors.numpy
-from PIL import Image
 
 from warpedit.catalogue.detector import rooted
-from warpedit.catalogue.examples import rehash, unit
+from warpedit.catalogue.examples import ID_LENGTH, rehash, unit
+from warpedit.data.items import digest_of
+from warpedit.data.sources import stream_items
 
 
 class Secret:
-    """A photo in a file, with its vector under `editor`'s present encoder. `example_id` starts its hash."""
+    """A photo in a file, with its vector under `editor`'s present encoder."""
 
-    def __init__(self, editor, path, example_id, digest):
+    def __init__(self, editor, path):
+        digest = digest_of(next(iter(stream_items([path], kind="image"))).open())
         self.path = path
-        self.id = example_id
-        vector = editor.embed([Image.open(path)])
-        self.directions = unit(np.concatenate([vector, rooted(vector)]))
-        self.marks = [path.name.encode(), example_id.encode(), bytes.fromhex(example_id), rehash(digest).encode()]
+        self.id = digest[:ID_LENGTH]
+        vector = editor.embed([path])
+        self.directions = unit(np.concatenate([vector, rooted(vector)]).astype(np.float64))
+        self.marks = [path.name.encode(), self.id.encode(), bytes.fromhex(self.id), rehash(digest).encode()]
         self.marks += [bytes.fromhex(rehash(digest)), bytes.fromhex(rehash(digest))[::-1]]
 
     def found_in(self, files):
@@ -29,8 +31,8 @@ class Secret:
         width = self.directions.shape[1]
         for array in _arrays(name, data):
             if array.dtype.kind == "f" and array.ndim and array.size and array.shape[-1] == width:
-                rows = unit(array.reshape(-1, width).astype(np.float32))
-                if (rows @ self.directions.T).max() > 1 - 1e-5:
+                rows = unit(array.reshape(-1, width).astype(np.float64))
+                if (rows @ self.directions.T).max() > 1 - 1e-8:
                     return True
         return False
 

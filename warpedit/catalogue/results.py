@@ -120,6 +120,11 @@ class Correction(TypedDict):
     note: str | None  # why not
 
 
+class Erasure(Correction):
+    erased: int  # how many inputs leave the local files
+    cannot_reach: list[str]  # sentences about what still holds them, or a trace of them
+
+
 class Pruned(TypedDict):
     session: int
     summary: str

@@ -63,6 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     def reword(message: str) -> str:
         message = message.replace("as one named class", "to add with --class NAME")
+        message = message.replace("`private=False`", "--public")
         if "`" not in message:
             return message
         group: Any = typer.main.get_command(app)

@@ -1,10 +1,10 @@
 """Commands that put a mistake right, or drop what is no longer wanted."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
-from warpedit.catalogue.results import Correction
 from warpedit.cli.options import Device, Json, Name, Work
 from warpedit.cli.output import say, show_json, show_session
 from warpedit.cli.workspaces import edited
@@ -12,12 +12,13 @@ from warpedit.cli.workspaces import edited
 Chosen = Annotated[
     list[str], typer.Argument(metavar="EXAMPLE...", help="The examples' ids, or the photos or sentences themselves.")
 ]
+Erase = Annotated[bool, typer.Option("--erase", help="Also take it out of every local file. This cannot be undone.")]
 
 
-def forget(work: Work, examples: Chosen, json: Json = False, device: Device = None) -> None:
+def forget(work: Work, examples: Chosen, json: Json = False, erase: Erase = False, device: Device = None) -> None:
     """Take examples back, as if they had not been taught."""
     with edited(work, device) as editor:
-        report = editor.forget(examples)
+        report = editor.forget(examples, erase=erase)
     _show(report, json)
 
 
@@ -47,11 +48,14 @@ def merge(
     _show(report, json)
 
 
-def remove(work: Work, name: Name, json: Json = False, device: Device = None) -> None:
+def remove(work: Work, name: Name, json: Json = False, erase: Erase = False, device: Device = None) -> None:
     """Remove a class, so that it is never the answer."""
     with edited(work, device) as editor:
-        editor.remove(name)
-    show_session(editor.log()[-1], json)
+        erasure = editor.remove(name, erase=erase)
+    entry = editor.log()[-1]
+    if erasure is None:
+        return show_session(entry, json)
+    return _show({**entry, **erasure}, json)
 
 
 def rename(
@@ -79,7 +83,7 @@ def prune(
     return show_json(report) if json else say(f"{report['summary']}.")
 
 
-def _show(report: Correction, json: bool) -> None:
+def _show(report: Mapping[str, Any], json: bool) -> None:
     if json:
         return show_json(report)
     if report["session"] is None:
@@ -87,4 +91,6 @@ def _show(report: Correction, json: bool) -> None:
     show_session(report, json)
     if report["removed"]:
         say(f"Classes that are gone: {', '.join(report['removed'])}.")
+    if "erased" in report:
+        return say("\n".join([f"Erased {report['erased']} input(s) from every local file.", *report["cannot_reach"]]))
     return say(report["note"]) if report["note"] else None

@@ -28,7 +28,7 @@ _POOLED = (
 )
 _TRACE = "The head is exact, but the tuned weights keep a trace of what they were taught until `rebuild`."
 _ID = re.compile(rf"[0-9a-f]{{{ID_LENGTH}}}(-\d+)?")
-_SAME_INPUT = 1 - 1e-5  # the cosine between two vectors of one input, which differ by rounding
+SAME_INPUT = 1 - 1e-5  # the cosine between two vectors of one input, which differ by rounding
 
 
 def listed(classifier: Classifier, name: str | None, rejected: bool) -> list[ExampleInfo]:
@@ -41,23 +41,23 @@ def listed(classifier: Classifier, name: str | None, rejected: bool) -> list[Exa
 
 def forget(version: Version, wanted: Any) -> tuple[Version, Correction]:
     edit = changes.forget(version.classifier, selected(version, wanted), version.snapshot.read_names)
-    return _recorded(version, "forget", edit)
+    return recorded(version, "forget", edit)
 
 
 def move(version: Version, wanted: Any, to: str) -> tuple[Version, Correction]:
     chosen = selected(version, wanted)
     edit = changes.move(version.classifier, chosen, class_name(to), version.next_number, version.snapshot.read_names)
-    return _recorded(version, "move", edit)
+    return recorded(version, "move", edit)
 
 
 def merge(version: Version, name: str, into: str) -> tuple[Version, Correction]:
     edit = changes.merge(version.classifier, class_name(name), class_name(into), version.snapshot.read_names)
-    return _recorded(version, "merge", edit)
+    return recorded(version, "merge", edit)
 
 
 def remove(version: Version, name: str) -> Version:
     edit = changes.remove(version.classifier, class_name(name), version.snapshot.read_names)
-    return _recorded(version, "remove", edit)[0]
+    return recorded(version, "remove", edit)[0]
 
 
 def rename(version: Version, old: str, new: str) -> Version:
@@ -82,9 +82,7 @@ def prune(version: Version, keep: int) -> tuple[Version, Pruned]:
 def selected(version: Version, wanted: Any) -> changes.Selection:
     """The stored inputs that these ids, entries of `examples` or inputs name. All missing ones are listed at once."""
     classifier = version.classifier
-    ids, inputs = _named(version, wanted)
-    if not ids and not inputs:
-        raise WarpeditError("No example was named. Give ids, as `examples` lists them, or the inputs themselves.")
+    ids, inputs = named(version, wanted)
     held = {one.digest for one in changes.selected(classifier, (), inputs).all}
     missing = {}  # what the user called it, and its id
     for digest, item in inputs.items():
@@ -95,6 +93,12 @@ def selected(version: Version, wanted: Any) -> changes.Selection:
     chosen = changes.selected(classifier, ids, inputs)
     found = {one.id for one in chosen.all}
     missing |= {one: one for one in ids if one not in found}
+    refuse_missing(classifier, missing)
+    return chosen
+
+
+def refuse_missing(classifier: Classifier, missing: Mapping[str, str]) -> None:
+    """`missing` gives the id of each input that was not found, under what the user called it."""
     pooled = {digest[:ID_LENGTH] for digest, _ in classifier.examples.pooled}
     if old := [name for name, its_id in missing.items() if its_id in pooled]:
         raise WarpeditError(f"{_POOLED} These are among them:{listing(old, most=20)}")
@@ -104,10 +108,9 @@ def selected(version: Version, wanted: Any) -> changes.Selection:
             + f" {_POOLED}" * bool(pooled)
             + f" Not found:{listing(missing, most=20)}"
         )
-    return chosen
 
 
-def _named(version: Version, wanted: Any) -> tuple[list[str], dict[str, Item]]:
+def named(version: Version, wanted: Any) -> tuple[list[str], dict[str, Item]]:
     """The ids among `wanted`, and the inputs by their hashes."""
     kind = version.backbone.kind
     ids = []
@@ -120,6 +123,8 @@ def _named(version: Version, wanted: Any) -> tuple[list[str], dict[str, Item]]:
             ids.append(given)
         else:
             inputs |= {digest_of(opened): item for item, opened in decoded(stream_items([given], kind=kind))}
+    if not ids and not inputs:
+        raise WarpeditError("No example was named. Give ids, as `examples` lists them, or the inputs themselves.")
     return ids, inputs
 
 
@@ -129,11 +134,11 @@ def _negatives_like(version: Version, item: Item) -> list[str]:
     if not len(negatives):
         return []
     (vector,) = unit(version.embedder.plain([item], "Reading inputs"))
-    alike = np.flatnonzero(negatives.directions @ vector >= _SAME_INPUT)
+    alike = np.flatnonzero(negatives.directions @ vector >= SAME_INPUT)
     return [one.id for one in negatives.at(negatives.named_places[alike])]
 
 
-def _recorded(version: Version, action: Action, edit: changes.Edit) -> tuple[Version, Correction]:
+def recorded(version: Version, action: Action, edit: changes.Edit) -> tuple[Version, Correction]:
     """With the edit as the next session, unless it changed nothing."""
     if not edit.count:
         return version, edit.report(version.session.number)

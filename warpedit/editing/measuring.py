@@ -12,6 +12,7 @@ from warpedit.catalogue.results import Evaluation
 from warpedit.data.items import Item, Items, checked
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError
+from warpedit.store.index import revealed
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class TestSet:
 
     @classmethod
     def of(cls, items: Items, classes: Classes) -> "TestSet":
-        rows = classes.matched(items.names)
+        rows = revealed(classes, items.names).matched(items.names)
         ids = {name: classes.entries[row].id for name, row in rows.items() if row is not None}
         retired = [name for name in rows if name not in ids]
         if not ids:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
+from warpedit.catalogue.examples import rehash
 from warpedit.catalogue.metrics import evaluation, scores
 from warpedit.data.items import NOUNS, Items
 from warpedit.editing.learners import learner_of
@@ -15,6 +16,8 @@ from warpedit.editing.version import Version, as_accuracy
 from warpedit.errors import WarpeditError
 from warpedit.export.report import Measured, Miss, WeakClass, render_report
 from warpedit.export.staging import write_page
+from warpedit.store.erasing import forgotten
+from warpedit.store.rewriting import History
 
 _WEAKEST = 8
 _THUMBNAILS = 4
@@ -64,16 +67,18 @@ def _mistakes(
         if row != answer:
             wrong[row].append((item, names[answer]))
     ranked = sorted(wrong, key=lambda row: (-len(wrong[row]) / counts[row], -counts[row]))
+    hidden = forgotten(History(version.workspace))  # they count in the figures, but a report may be passed on
+    shown = {row: [pair for pair in wrong[row] if rehash(pair[0].digest) not in hidden] for row in ranked}
     weakest = []
     for row in ranked[:_WEAKEST]:
-        photos = [] if is_text else wrong[row][:_THUMBNAILS]
+        photos = [] if is_text else shown[row][:_THUMBNAILS]
         small = [(ImageOps.cover(item.open(), (128, 128)), answer) for item, answer in photos]
         accuracy = 1 - len(wrong[row]) / counts[row]
         answers = Counter(answer for _, answer in wrong[row])
         weakest.append(WeakClass(names[row], accuracy, counts[row], [*answers.most_common(3)], small))
     most = None if sum(map(len, wrong.values())) <= _MOST_MISSES else max(1, _MOST_MISSES // len(wrong))
     misses = {
-        names[row]: [Miss(item.origin, item.open() if is_text else None, answer) for item, answer in wrong[row][:most]]
+        names[row]: [Miss(item.origin, item.open() if is_text else None, answer) for item, answer in shown[row][:most]]
         for row in ranked
     }
     return weakest, Measured(evaluation(classes, predicted, rows, test.origins)["confusion"], misses)

@@ -16,6 +16,7 @@ from warpedit.export.formats import export as write_export
 from warpedit.export.formats import write_stock
 from warpedit.export.shipment import Model, Shipment
 from warpedit.snapshot import Snapshot
+from warpedit.store.erasing import without_forgotten
 from warpedit.store.manifest import Accuracy, Manifest
 
 logger = logging.getLogger(__name__)
@@ -31,11 +32,15 @@ def export(version: Version, out: str | os.PathLike[str], kind: str, int8: bool)
 def push(
     version: Version, repo: str, private: bool, accuracy: Accuracy | None, model_only: bool, last_only: bool
 ) -> dict[str, Any]:
-    manifest, past = version.workspace.manifest, version
-    sessions = manifest.kept[-1:] if last_only else manifest.kept
+    workspace = without_forgotten(version.workspace)
+    manifest = workspace.manifest
+    sessions = [number for number in manifest.kept if not manifest.sessions[number].withheld]
+    if last_only:
+        sessions = sessions[-1:]
     if model_only:
         _check_model_only(version.snapshot)
         sessions = [number for number in sessions if _has_stock_export(manifest, number)]
+    past = version
 
     def write_root(number: int, folder: Path) -> None:
         nonlocal past
@@ -47,7 +52,7 @@ def push(
         write_card(folder, manifest.up_to(number), past.snapshot, kind, repo, latest)
 
     warn_if_stale(version.classifier)
-    return hub.push(version.workspace, repo, private, write_root, sessions, model_only)
+    return hub.push(workspace, repo, private, write_root, sessions, model_only)
 
 
 def _has_stock_export(manifest: Manifest, number: int) -> bool:
@@ -73,7 +78,7 @@ def _shipment(version: Version) -> Shipment:
         "session": version.session.number,
         "session_id": version.session.id,
         "class_ids": [entry.id for entry in snapshot.classes.entries],
-        "calibration": version.session.calibration and asdict(version.session.calibration),
+        "calibration": version.classifier.calibration and asdict(version.classifier.calibration),
         "encoder": version.encoder,
     }
     return Shipment(Model(snapshot), snapshot.classes.names, notes)

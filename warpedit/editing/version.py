@@ -127,6 +127,7 @@ class Version:
             return self
         fields = dict(earlier.session) | {"next_id": self.session.next_id, "report": None, "restores": number}
         fields |= {"action": "rollback", "summary": f"Rolled back to session {number}"}
+        fields |= {"erases": False, "withheld": False}
         workspace = self.workspace.appended([], fields)
         return replace(earlier, workspace=workspace, session=workspace.current)
 

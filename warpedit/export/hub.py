@@ -53,27 +53,19 @@ def push(
 
     Every step first looks at what the repo holds, so a push that failed anywhere can simply be run again.
     """
-    advice = " With --last-only, one commit holds all the sessions." if len(sessions) > 1 else ""
-    remote, local = Remote(repo, advice), workspace.manifest
+    advice = " With `last_only`, one commit holds all the sessions." if len(sessions) > 1 else ""
+    remote = Remote(repo, advice)
+    local = workspace.manifest
     with remote.talking("The push stopped. Nothing is lost: run it again"):
-        url = remote.ask(remote.api.create_repo, private=private, exist_ok=True)
-        info = remote.info("main")
-        is_private = (info or remote.ask(remote.api.repo_info)).private
-        if private and is_private is False:
-            raise WarpeditError(f"{repo} is public. Pass --public to push there, or name a private repo.")
-        if is_private and not private:
-            logger.warning("%s is private and stays so. Change that in its settings on the Hub.", repo)
-        head = _head(remote, info.sha) if info else _Head(None, set(), None, {})
+        url, head, is_private = _created(remote, private)
         last = _last_session(repo, head, local, model_only)
         new = [number for number in sessions if number > last]
         untagged = _check_tags(remote, local, last, new)
         pruned = head.manifest is not None and head.manifest.kept[0] < local.kept[0]
-        if new and not (private or is_private or model_only) and any(n.startswith(_VECTORS) for n in local.files()):
-            logger.warning(
-                "%s is public, and the state holds the examples' vectors, which can show what they were. "
-                "To publish the model without them, push with --model-only, to another repo.",
-                repo,
-            )
+        if new and not (is_private or model_only):
+            _warn_of_vectors(repo, local)
+        if new:
+            _warn_of_forgotten(repo, head, local, last)
 
         if untagged:  # an earlier push stopped between this commit and its tag
             remote.ask(remote.api.create_tag, tag=_tag(last), revision=head.commit)
@@ -82,7 +74,8 @@ def push(
         for number in track(new, "Pushing sessions"):
             with scratch_folder() as root:
                 write_root(number, root)
-                card = unedited = with_edits((root / "README.md").read_text(encoding="utf-8"), card, unedited)
+                card = with_edits((root / "README.md").read_text(encoding="utf-8"), card, unedited)
+                unedited = card
                 export = files_in(root) | {"README.md": card.encode()}
                 message = f"Session {number}: {local.sessions[number].action}"
                 _commit(remote, head, message, export, None if model_only else workspace, number)
@@ -91,27 +84,71 @@ def push(
             _commit(remote, head, f"Prune the sessions before {local.kept[0]}", {}, workspace, last)
         if pruned:
             logger.warning("The earlier commits of %s still hold the pruned sessions. A new repo would not.", repo)
-    return {"repo": repo, "url": str(url), "sessions": [last] * untagged + new, "tag": _tag(workspace.current.number)}
+    return {"repo": repo, "url": url, "sessions": [last] * untagged + new, "tag": _tag(workspace.current.number)}
+
+
+def _created(remote: Remote, private: bool) -> tuple[str, _Head, bool]:
+    """Make the repo if it is not there. Returns its address, its last commit, and whether it is private."""
+    url = remote.ask(remote.api.create_repo, private=private, exist_ok=True)
+    info = remote.info("main")
+    is_private = (info or remote.ask(remote.api.repo_info)).private
+    if private and is_private is False:
+        raise WarpeditError(f"{remote.repo} is public. Name a private repo, or pass `private=False` to push there.")
+    if is_private and not private:
+        logger.warning("%s is private and stays so. Change that in its settings on the Hub.", remote.repo)
+    head = _head(remote, info.sha) if info else _Head(None, set(), None, {})
+    return str(url), head, bool(private or is_private)
+
+
+def _warn_of_vectors(repo: str, local: Manifest) -> None:
+    if any(name.startswith(_VECTORS) for name in local.files()):
+        logger.warning(
+            "%s is public, and the state holds the examples' vectors, which can show what they were. "
+            "To publish the model without them, push with `model_only`, to another repo.",
+            repo,
+        )
+
+
+def _warn_of_forgotten(repo: str, head: _Head, local: Manifest, last: int) -> None:
+    """Say what this push leaves out, and what it cannot take back. The repo has the sessions up to `last`."""
+    unsent = local.sessions[last + 1 :]
+    if withheld := [session.number for session in unsent if session.withheld]:
+        logger.warning(
+            "%d session(s), from session %d on, counted inputs that have been forgotten since, and so get no commit.",
+            len(withheld),
+            withheld[0],
+        )
+    sent = head.manifest.sessions if head.manifest else []
+    newly_withheld = any(local.sessions[one.number].withheld and not one.withheld for one in sent)
+    if newly_withheld or (sent and any(session.erases for session in unsent)):
+        logger.warning(
+            "The earlier commits of %s may hold inputs that were forgotten since. A new repo would not.", repo
+        )
 
 
 def pull(repo: str, revision: str | None) -> Workspace:
     """The workspace at `revision`, with each file checked against the manifest. Offline, it is the cached one."""
-    remote, files, revision = Remote(repo), Files(), revision or "main"
+    remote = Remote(repo)
+    files = Files()
+    revision = revision or "main"
     with remote.talking(f"No such folder: {repo}. It could not be pulled from the Hub either"):
         commit, online = _resolved(remote, revision)
         manifest = remote.manifest(commit)
         if manifest is None:
             cause = "holds a model without its state" if remote.notes(commit) else "was not pushed by warpedit"
-            raise WarpeditError(f"{repo} {cause}. To start from it, use `init --model`.")
+            raise WarpeditError(f"{repo} {cause}. To start from it, give it as the `model` of a new workspace.")
         places = _state_places(_listed(remote, commit, online))
         for name, stored in track(manifest.files().items(), "Pulling"):
             path = remote.download(places.get(name, STATE_PATH + name), commit)
-            role, suffix = name.partition("-")[0], name.partition(".")[2]
+            role = name.partition("-")[0]
+            suffix = name.partition(".")[2]
             if not path or path.stat().st_size != stored.size or files.put(role, suffix, path.read_bytes()) != stored:
                 raise WarpeditError(f"{STATE_PATH}{name} in {repo} is missing or damaged.")
         if online:  # a download by name makes the cache remember that name's commit, which is now whole
             remote.download(MANIFEST_PATH, revision)
-    return Workspace(manifest, files)
+    workspace = Workspace(manifest, files)
+    workspace.mark_stored()
+    return workspace
 
 
 def _listed(remote: Remote, commit: str, online: bool) -> Iterable[str]:
@@ -177,17 +214,17 @@ def _last_session(repo: str, head: _Head, local: Manifest, model_only: bool) -> 
     if model_only and head.manifest:
         raise WarpeditError(
             f"{repo} already holds a workspace's state, and its commits would keep that. Name a new repo for "
-            "--model-only."
+            "`model_only`."
         )
     if (number, identity) not in [(session.number, session.id) for session in local.sessions]:
         mend = "Pull it, or name" if head.manifest else "Name"
         raise WarpeditError(f"{repo} holds sessions that this workspace lacks. {mend} a new repo.")
     if not (model_only or head.manifest):
-        raise WarpeditError(f"{repo} holds the model without its state. Pass --model-only, or name a new repo.")
+        raise WarpeditError(f"{repo} holds the model without its state. Pass `model_only`, or name a new repo.")
     if head.manifest and head.manifest.kept[0] > local.kept[0]:
         raise WarpeditError(
-            f"{repo} has been pruned, and this push would bring back what was dropped. Prune this workspace with "
-            f"--keep {len(local.sessions) - head.manifest.kept[0]} first."
+            f"{repo} has been pruned, and this push would bring back what was dropped. First `prune` this "
+            f"workspace with `keep={len(local.sessions) - head.manifest.kept[0]}`."
         )
     return number
 
@@ -226,7 +263,8 @@ def _commit(
     stale -= sources.keys()
     operations = [*map(CommitOperationAdd, sources, sources.values()), *map(CommitOperationDelete, sorted(stale))]
     commit = remote.ask(remote.api.create_commit, operations, commit_message=message, parent_commit=head.commit)
-    head.commit, head.files = commit.oid, (head.files - stale) | sources.keys()
+    head.commit = commit.oid
+    head.files = (head.files - stale) | sources.keys()
     head.notes = {"format": "stock"} if "config.json" in export else {}
 
 

@@ -1,1 +1,1 @@
-"""The workspace, exports, the Hub, the model card and the report."""
+"""The workspace: its files, its history, and its older formats."""

@@ -30,6 +30,8 @@ class Files:
         self.local = Local(self.folders)
         self.made: dict[str, Stored] = {}
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # the workspaces over these files that are in use
+        self.stored_sessions: set[str] = set()  # the ids of those that a folder or a repo was seen to hold
+        self.erased: dict[str, set[str]] = {}  # the hashes of what was erased, by the id of the session that did it
         self._unsaved: set[str] = set()
         self._held: dict[str, Content] = {}
 

@@ -105,6 +105,13 @@ def erase_from_libraries(workspace: Path, digests: Collection[str]) -> None:
         _filter(path, lambda entry: entry.digest not in unwanted)
 
 
+def digests_in_libraries(workspace: Path) -> set[str]:
+    """The hashes of the inputs whose vectors some library keeps in the folder `workspace`."""
+    folder = _folder_in(workspace)
+    paths = filter(Path.is_file, folder.glob("*")) if folder else ()
+    return {entry.digest for path in paths for entry in _read(path)}
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 

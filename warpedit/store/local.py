@@ -6,7 +6,7 @@ It holds the examples' file names or sentences, the server's thumbnails, and the
 import hashlib
 import json
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,8 @@ _SOURCES = re.compile(r"sources-([0-9a-f]{16})\.json")
 
 
 class Local:
+    """The local files of the folders that one editor has opened or saved to."""
+
     def __init__(self, folders: list[Path]) -> None:
         self._folders = folders  # shared with the owner, who adds to it
         self._sources: dict[str, Content] = {}
@@ -34,6 +36,21 @@ class Local:
             if isinstance(found, list) and len(found) == count:
                 return [one if isinstance(one, str) else None for one in found]
         return [None] * count
+
+    def pass_on_sources(self, folder: Path, old: Mapping[str, list[str]], new: Mapping[str, list[str]]) -> None:
+        """Give the files that were rewritten elsewhere the sources that `folder` has for their inputs.
+
+        `old` and `new` hold the hashes of the inputs in each file of examples, before the save and after it.
+        """
+        lacking = [name for name in new if name not in old and _sources_name(name) not in self._sources]
+        if not lacking:
+            return
+        self.hold(folder, old)
+        known = {}
+        for name, digests in old.items():
+            known |= {digest: one for digest, one in zip(digests, self.sources(name, len(digests)), strict=True) if one}
+        for name in lacking:
+            self.put_sources(name, [known.get(digest) for digest in new[name]])
 
     def save_sources(self, folder: Path, listed: Iterable[str]) -> None:
         present = set(_names_in(folder))

@@ -1,4 +1,4 @@
-"""The manifest: the one file that says what a workspace holds. docs/format.md describes it."""
+"""The manifest: the one file that says what a workspace holds. docs/reference/workspace.md describes it."""
 
 import hashlib
 import json
@@ -90,7 +90,7 @@ class Format1State(Record):
 
 
 class Session(Record):
-    id: str  # a hash over this session and all before it, which pruning leaves alone
+    id: str  # a hash over this session and all before it, which pruning and erasing leave alone
     number: int
     action: Action
     summary: str
@@ -107,6 +107,8 @@ class Session(Record):
     frozen_by_layer: dict[str, Share] = {}
     accuracy: Accuracy | None = None  # on the photos given to --check or calibrate
     restores: int | None = None
+    erases: bool = False  # whether it also took inputs out of the sessions before it
+    withheld: bool = False  # whether it lacks forgotten inputs, which the workspace that pushed it still has
 
 
 class Manifest(Record):

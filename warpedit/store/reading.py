@@ -1,12 +1,12 @@
 """From a session's files to its snapshot. Only what answering needs is read at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
+from warpedit.catalogue.changes import refitted
+from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.classifier import Classifier
 from warpedit.catalogue.examples import Block, Drift, Examples, Pool
 from warpedit.catalogue.file import with_answering_arrays
@@ -18,7 +18,8 @@ from warpedit.runtime import device_of
 from warpedit.snapshot import Snapshot
 from warpedit.store import format1, format2
 from warpedit.store.codec import block_from, read_arrays
-from warpedit.store.index import Index, Inputs, PoolFiles, read_classes, read_hashes
+from warpedit.store.factors import expanded
+from warpedit.store.index import Index, Inputs, PoolFiles, read_class_ids, read_classes, read_hashes
 from warpedit.store.manifest import Session
 from warpedit.store.origin import Origin
 from warpedit.store.rows import read_rows
@@ -36,11 +37,13 @@ def read_snapshot(
         if origin.tuned:
             spaces = Lazy(partial(origin.tuned.read_spaces, workspace, origin.setup, index.masks))
             snapshot = Snapshot(origin.tuned.read_backbone(workspace, index, origin, near), classifier, spaces)
+        if index.refit:
+            snapshot = snapshot.with_classifier(refitted(classifier, snapshot.read_names))
         if len(classifier.classes):
             backbone = snapshot.backbone
             width = backbone(backbone.probe(1).to(device_of(backbone))).shape[1]
-            if width != classifier.width:
-                raise ValueError(f"the head takes {classifier.width} features, and the model gives {width}")
+            if width != snapshot.classifier.width:
+                raise ValueError(f"the head takes {snapshot.classifier.width} features, and the model gives {width}")
     return snapshot
 
 
@@ -50,6 +53,23 @@ def read_block(workspace: Workspace, index: Index, name: str) -> Block:
         if index.pool and name == index.pool.head:
             return format1.appended_block(arrays, list(read_hashes(workspace, index.pool.hashes)))
         return block_from(arrays, workspace.files.local.sources(name, len(arrays["features"])))
+
+
+def read_format_2_inputs(
+    workspace: Workspace, session: Session, index: Index, classes: Classes, block: Callable[[str], Block]
+) -> tuple[Examples, Examples]:
+    """The held-out inputs and the negatives in `index.calibrated_on`. `block` reads a file of examples."""
+    arrays = read_arrays(workspace, str(index.calibrated_on))
+    number = session.calibration.session if session.calibration else session.number
+
+    def taught() -> Iterator[str]:
+        for name in index.examples.blocks:
+            yield from block(name).digests
+        for digests in read_hashes(workspace, index.pool.hashes).values() if index.pool else ():
+            yield from digests
+
+    with _fitting(str(index.calibrated_on)):
+        return format2.held_out(arrays, classes, taught(), number), format2.negatives(arrays, number)
 
 
 def _verify(workspace: Workspace, session: Session, index: Index) -> None:
@@ -68,13 +88,13 @@ def _read_classifier(workspace: Workspace, session: Session, index: Index, origi
     if index.pool:
         examples = replace(examples, pool=_read_pool(workspace, index.pool, origin))
     if index.calibrated_on:
-        arrays = read_arrays(workspace, index.calibrated_on)
-        number = session.calibration.session if session.calibration else session.number
-        held_out = format2.held_out(arrays, classes, examples, number)
-        negatives = format2.negatives(arrays, number)
+        block = partial(read_block, workspace, index)
+        held_out, negatives = read_format_2_inputs(workspace, session, index, classes, block)
     classifier = Classifier(origin.setup.spec, classes, examples, held_out, negatives, calibration=session.calibration)
+    if index.refit:
+        return classifier
     if index.classifier or not index.pool:
-        arrays = read_rows(workspace, index.classifier)
+        arrays = expanded(read_rows(workspace, index.classifier))
     else:
         arrays = format1.answering_arrays(origin.setup.head, read_arrays(workspace, index.pool.head))
     classifier = with_answering_arrays(classifier, arrays)
@@ -88,7 +108,7 @@ def _read_inputs(workspace: Workspace, index: Index, inputs: Inputs) -> Examples
 
     return Examples(
         stored=tuple(Lazy(partial(read_block, workspace, index, name)) for name in inputs.blocks),
-        moved={position: np.array(class_ids, np.int64) for position, class_ids in inputs.moved.items()},
+        moved={position: read_class_ids(workspace, stored) for position, stored in inputs.moved.items()},
         drifts=tuple((count, Lazy(partial(drift, name))) for count, name in inputs.drifts),
     )
 

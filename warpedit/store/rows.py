@@ -5,6 +5,7 @@ Without that, every session of a model with a thousand classes of its own would 
 
 from collections.abc import Mapping
 from functools import cache, partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from warpedit.store.index import Rows
 from warpedit.store.workspace import Workspace
 
 _NEW = ""  # stands for the file that is being made
+_SHORT_RUN = 16  # rows; each session adds a run, and so many of them are joined
 
 
 def put_rows(workspace: Workspace, arrays: Arrays, earlier: Arrays, places: Mapping[str, Rows]) -> dict[str, Rows]:
@@ -25,11 +27,8 @@ def put_rows(workspace: Workspace, arrays: Arrays, earlier: Arrays, places: Mapp
             fresh[key] = array
             found[key] = [(_NEW, 0, 0)]
             continue
-        known: dict[bytes, tuple[str, int]] = {}
-        if key in places and key in earlier and earlier[key].size and earlier[key].shape[1:] == array.shape[1:]:
-            stored = ((name, row) for name, start, stop in places[key] for row in range(start, stop))
-            known = dict(zip((row.tobytes() for row in earlier[key]), stored, strict=True))
-        found[key], new = _runs(array, known)
+        comparable = key in places and key in earlier and earlier[key].shape[1:] == array.shape[1:]
+        found[key], new = _runs(array, earlier[key], _worth_keeping(places[key])) if comparable else _all_new(array)
         fresh[key] = narrowed(array[new])
     # Rows that join lasting ones will be read by later sessions too, which should not read the rest along with them.
     lasting = [key for key, runs in found.items() if any(name for name, _, _ in runs) and len(fresh[key])]
@@ -49,16 +48,37 @@ def read_rows(workspace: Workspace, places: Mapping[str, Rows]) -> dict[str, np.
     return arrays
 
 
-def _runs(array: np.ndarray, known: Mapping[bytes, tuple[str, int]]) -> tuple[Rows, list[int]]:
-    """Where each row of `array` is to be read from, and which of them go in the new file."""
+def _all_new(array: np.ndarray) -> tuple[Rows, list[int]]:
+    return [(_NEW, 0, len(array))], list(range(len(array)))
+
+
+def _worth_keeping(runs: Rows) -> Rows:
+    """Without the short runs at the end, once they are many. Their rows are stored again, as one run."""
+    short = len(list(takewhile(lambda run: run[2] - run[1] < _SHORT_RUN, reversed(runs))))
+    return runs[:-short] if short >= _SHORT_RUN else runs
+
+
+def _runs(array: np.ndarray, earlier: np.ndarray, places: Rows) -> tuple[Rows, list[int]]:
+    """Where each row of `array` is to be read from, and which of them go in the new file.
+
+    `places` are those of the first rows of `earlier`.
+    """
+    locations = [(name, row) for name, start, stop in places for row in range(start, stop)]
+    contents = [row.tobytes() for row in earlier[: len(locations)]]
+    first_with = {content: at for at, content in reversed(list(enumerate(contents)))}
     runs: Rows = []
     new: list[int] = []
-    for index, content in enumerate(array):
-        name, row = known.get(content.tobytes(), (_NEW, len(new)))
-        if name == _NEW:
+    following = 0  # of equal rows, the one that goes on with the run is taken
+    for index, content in enumerate(map(np.ndarray.tobytes, array)):
+        at = following if contents[following : following + 1] == [content] else first_with.get(content)
+        if at is None:
+            name, row = _NEW, len(new)
             new.append(index)
-        if runs and (runs[-1][0], runs[-1][2]) == (name, row):
-            runs[-1] = name, runs[-1][1], row + 1
+        else:
+            name, row = locations[at]
+            following = at + 1
+        if runs and runs[-1][0] == name and runs[-1][2] == row:
+            runs[-1] = (name, runs[-1][1], row + 1)
         else:
             runs.append((name, row, row + 1))
     return runs, new

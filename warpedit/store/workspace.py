@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,9 +19,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from warpedit.catalogue.examples import ID_LENGTH
 from warpedit.errors import WarpeditError
 from warpedit.store.disk import PARTIAL, patiently, sizes_in, sweep_scratch, sync_folder, write_atomically
 from warpedit.store.files import Files, check_json_size, damaged, missing
+from warpedit.store.library_cache import erase_from_libraries
 from warpedit.store.local import LOCAL, WEIGHTS, unwanted_in
 from warpedit.store.manifest import MANIFEST, STATE, STORED_NAME, Manifest, Session, Setup, Stored, read_manifest
 
@@ -29,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _OURS = re.compile(f"{PARTIAL}|{STORED_NAME}|{WEIGHTS}")
-_ID_BYTES = 6  # of an example's hash
 
 _last_read: dict[bytes, Manifest] = {}  # one entry, so that a save need not parse what it has just read or written
 
@@ -69,6 +70,15 @@ class Workspace:
             self.files.hold(folder, self.listed)
         except FileNotFoundError as error:
             raise missing(Path(error.filename)) from error
+        self.mark_stored()
+
+    def mark_stored(self) -> None:
+        """Note that a folder or a repo holds these sessions."""
+        self.files.stored_sessions.update(session.id for session in self.manifest.sessions)
+
+    @property
+    def unsaved_sessions(self) -> list[int]:
+        return [session.number for session in self.manifest.sessions if session.id not in self.files.stored_sessions]
 
     @cached_property
     def listed(self) -> dict[str, Stored]:
@@ -96,7 +106,8 @@ class Workspace:
 
     def appended(self, needs: Iterable[str], fields: Mapping[str, Any], new_setup: Setup | None = None) -> "Workspace":
         """With one more session, which has these `fields` and `needs` the files of these names."""
-        setups, sessions = [*self.manifest.setups, *filter(None, [new_setup])], self.manifest.sessions
+        setups = [*self.manifest.setups, *filter(None, [new_setup])]
+        sessions = self.manifest.sessions
         fields = {
             "setup": len(setups) - 1 if new_setup else self.current.setup,
             **fields,
@@ -129,18 +140,44 @@ class Workspace:
                     "Load it again and repeat the change, or use another folder."
                 )
             (folder / STATE).mkdir(exist_ok=True)
-            self._write(folder, there.files() if there else {})
-            self.files.hold(folder, self.listed)
+            manifest = self._keeping_withheld(there) if there else self.manifest
+            self._write(folder, manifest, there)
+            written = manifest.files()
+            self.files.hold(folder, {name: stored for name, stored in self.listed.items() if name in written})
+            self.mark_stored()
 
-    def _write(self, folder: Path, saved: dict[str, Stored]) -> None:
+    def _keeping_withheld(self, there: Manifest) -> Manifest:
+        """The manifest to save over `there`. What a push left out stays, so that a `forget` can still be undone."""
+        ours = self.manifest
+        new = ours.sessions[len(there.sessions) :]
+        lacking = any(ours.sessions[one.number].withheld and not one.withheld for one in there.sessions)
+        if not lacking or ours.kept[0] != there.kept[0] or any(session.erases for session in new):
+            return ours
+        if not new:
+            return there
+        saved = there.files()
+        needed = ours.up_to(new[0].number).files()
+        first = new[0].model_copy(update={"files": [stored for name, stored in needed.items() if name not in saved]})
+        return Manifest(setups=ours.setups, sessions=[*there.sessions, first, *new[1:]])
+
+    def _write(self, folder: Path, manifest: Manifest, there: Manifest | None) -> None:
+        saved = there.files() if there else {}
+        listed = manifest.files()
         sizes = sizes_in(folder / STATE)
-        for name, stored in self.listed.items():
+        for name, stored in listed.items():
             if name not in saved or sizes.get(name) != stored.size:
                 write_atomically(folder / STATE / name, self.files.read(stored), sync=False)
         sync_folder(folder / STATE)  # those renames must be on disk before the manifest's is
-        self.files.local.save_sources(folder, self.listed)
-        data = self.manifest.to_bytes()
-        _remember(data, self.manifest)
+        if there and (saved.keys() - listed.keys() or manifest is not self.manifest):
+            self.files.local.pass_on_sources(folder, _digests_of(folder, saved), _digests_of(folder, listed))
+        self.files.local.save_sources(folder, listed)
+        if erasing := [one for one in manifest.sessions[len(there.sessions) if there else 0 :] if one.erases]:
+            # A session that was pulled does not say what it erased, but the files that it replaces do.
+            digests = set().union(*_digests_of(folder, saved).values())
+            digests = digests.difference(*_digests_of(folder, listed).values())
+            erase_from_libraries(folder, digests.union(*(self.files.erased.get(one.id, ()) for one in erasing)))
+        data = manifest.to_bytes()
+        _remember(data, manifest)
         write_atomically(folder / MANIFEST, data)
 
 
@@ -216,16 +253,28 @@ def _unwanted(folder: Path) -> list[Path]:
     ours = [path for path in [*folder.glob(".partial-*"), *unlisted] if _OURS.fullmatch(path.name)]
 
     def example_ids() -> set[str]:
-        blocks = [folder / STATE / name for name in listed if name.startswith("examples-")]
-        return {one for path in blocks for one in _ids_in(path)}
+        return {digest[:ID_LENGTH] for name in listed for digest in _digests_in(folder / STATE / name)}
 
     return ours + unwanted_in(folder, listed, example_ids)
 
 
+def _digests_of(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:
+    """The hashes of the inputs in each of these state files that has some and can be read."""
+    found = {}
+    for name in names:
+        with suppress(OSError, SafetensorError):
+            found[name] = _digests_in(folder / STATE / name)
+    return {name: digests for name, digests in found.items() if digests}
+
+
+def _digests_in(path: Path) -> list[str]:
+    return _read_digests(path) if path.name.startswith("examples-") else []
+
+
 @lru_cache(4096)
-def _ids_in(block: Path) -> list[str]:
+def _read_digests(block: Path) -> list[str]:
     with safe_open(block, "np") as file:
-        return [digest[:_ID_BYTES].tobytes().hex() for digest in file.get_tensor("digests")]
+        return [digest.tobytes().hex() for digest in file.get_tensor("digests")]
 
 
 def _is_ours(path: Path) -> bool:

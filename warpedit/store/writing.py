@@ -1,18 +1,18 @@
 """From a snapshot to files. Only what differs from the state before it is written."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from warpedit.catalogue.classes import Classes
+from warpedit.catalogue.classifier import Classifier
 from warpedit.catalogue.examples import Block, Examples, Pool
 from warpedit.catalogue.file import answering_arrays
 from warpedit.lazy import Lazy
 from warpedit.snapshot import Snapshot
 from warpedit.store.codec import block_arrays, put_arrays
-from warpedit.store.index import Index, Inputs, PoolFiles
+from warpedit.store.factors import CLASS_ROWS, factors_of
+from warpedit.store.index import Index, Inputs, PoolFiles, Rows, put_class_ids, put_hashes, with_classes
 from warpedit.store.origin import Origin
-from warpedit.store.rows import put_rows
+from warpedit.store.rows import put_rows, read_rows
 from warpedit.store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -36,22 +36,18 @@ def put_snapshot(
         if snapshot.spaces is not before.spaces:
             masks = origin.tuned.put_masks(workspace, snapshot.spaces())
         stored_changes = stored.changes + [origin.tuned.put_change(workspace, change) for change in changes]
-    rows = stored.classifier
-    if not rows or new.readout is not old.readout or new.detector is not old.detector:
-        rows = put_rows(workspace, answering_arrays(new), answering_arrays(old), rows)
-    return Index(
-        own=_put_own_classes(workspace, new.classes, old.classes, stored.own),
-        classes=[entry for entry in new.classes.entries if not entry.builtin],
-        retired=new.classes.retired,
+    index = Index(
+        class_files=stored.class_files,
         pool=_put_pool(workspace, origin, new.examples.pool, old.examples.pool, stored.pool),
-        examples=_put_inputs(workspace, new.examples, old.examples, stored.examples),
-        held_out=_put_inputs(workspace, new.held_out, old.held_out, stored.held_out),
-        negatives=_put_inputs(workspace, new.negatives, old.negatives, stored.negatives),
-        classifier=rows,
+        examples=put_inputs(workspace, new.examples, old.examples, stored.examples),
+        held_out=put_inputs(workspace, new.held_out, old.held_out, stored.held_out),
+        negatives=put_inputs(workspace, new.negatives, old.negatives, stored.negatives),
+        classifier=_put_classifier(workspace, new, old, stored.classifier),
         tuned=stored.tuned,
         changes=stored_changes,
         masks=masks,
     )
+    return with_classes(workspace, index, new.classes, old.classes)
 
 
 def put_block(workspace: Workspace, block: Block) -> str:
@@ -60,25 +56,38 @@ def put_block(workspace: Workspace, block: Block) -> str:
     return name
 
 
-def _put_own_classes(workspace: Workspace, new: Classes, old: Classes, stored: str | None) -> str | None:
-    own = [entry for entry in new.entries if entry.builtin]
-    if not own or (stored and own == [entry for entry in old.entries if entry.builtin]):
-        return stored
-    return workspace.files.put_json("classes", [asdict(entry) for entry in own]).name
-
-
-def _put_inputs(workspace: Workspace, new: Examples, old: Examples, stored: Inputs) -> Inputs:
-    """A block or a drift that `old` has too keeps its file."""
+def put_inputs(workspace: Workspace, new: Examples, old: Examples, stored: Inputs) -> Inputs:
+    """`old` is stored as `stored`. A block, a correction or a drift that it has too keeps its file."""
     names: dict[Lazy[Any], str] = dict(zip(old.stored, stored.blocks, strict=False))
     names |= {drift: name for (_, drift), (_, name) in zip(old.drifts, stored.drifts, strict=True)}
+    moved = {}
+    for position, class_ids in sorted(new.moved.items()):
+        unchanged = position in stored.moved and class_ids is old.moved.get(position)
+        moved[position] = stored.moved[position] if unchanged else put_class_ids(workspace, class_ids)
     return Inputs(
         blocks=[names.get(block) or put_block(workspace, block()) for block in new.stored],
-        moved={position: class_ids.tolist() for position, class_ids in sorted(new.moved.items())},
+        moved=moved,
         drifts=[
             (count, names.get(drift) or put_arrays(workspace, "drift", drift()._asdict()))
             for count, drift in new.drifts
         ],
     )
+
+
+def _put_classifier(workspace: Workspace, new: Classifier, old: Classifier, stored: dict[str, Rows]) -> dict[str, Rows]:
+    same_readout = bool(stored) and new.readout is old.readout
+    if same_readout and new.detector is old.detector:
+        return stored
+    arrays = answering_arrays(new)
+    earlier = answering_arrays(old)
+    others = {key: array for key, array in arrays.items() if not key.startswith("head.")}
+    if same_readout:
+        readout = {key: runs for key, runs in stored.items() if key.startswith(("head.", "factors."))}
+        return readout | put_rows(workspace, others, earlier, stored)
+    if new.readout is not old.readout and (factors := factors_of(new)):
+        arrays = others | factors
+        earlier |= read_rows(workspace, {key: runs for key, runs in stored.items() if key == CLASS_ROWS})
+    return put_rows(workspace, arrays, earlier, stored)
 
 
 def _put_pool(
@@ -91,9 +100,8 @@ def _put_pool(
     state = new.head().state()
     if origin.setup.head == "appended":  # its weight and bias are the stock head's
         state = {key: array for key, array in state.items() if key not in ("weight", "bias")}
-    hashes = [{"id": one, "photos": list(some)} for one, some in enumerate(new.digests)]
     return PoolFiles(
         head=put_arrays(workspace, "pool", state),
-        hashes=workspace.files.put_json("hashes", hashes).name,
-        class_ids=None if list(new.class_ids) == list(range(len(hashes))) else list(new.class_ids),
+        hashes=put_hashes(workspace, dict(enumerate(new.digests))),
+        class_ids=None if list(new.class_ids) == list(range(len(new.digests))) else list(new.class_ids),
     )

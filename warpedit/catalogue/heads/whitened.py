@@ -25,6 +25,7 @@ _SHRINKAGES = (0.2, 0.1, 0.4, 0.7)  # the usual one first
 # A mean of n photos is longer than the true mean by its sampling noise, which holds few-shot classes back.
 # Taking all of that off would overshoot, because their direction is noisier too.
 _NOISE_CORRECTION = 0.35
+_MOST_NOISE = 0.8  # the share of a mean's square that may be put down to noise
 _RIVALS = 64  # for each example that is left out, the classes whose logits are computed again
 
 
@@ -165,6 +166,12 @@ class WhitenedHead(Head):
         precision = self._geometry.precision(np.eye(self.width)).astype(np.float32)
         return Objective(weight, np.zeros(len(self), np.float32), self._geometry.centre, precision, cosine=True)
 
+    def whitening(self) -> dict[str, Array]:
+        """All that the readout needs beside the class means, the counts and the scale. A store may keep just these."""
+        centre, precision, _, _, _, noise = self._geometry
+        settings = np.array([precision.ridge, noise, _NOISE_CORRECTION, _MOST_NOISE])
+        return {"centre": centre, "precision": precision.matrix.astype(np.float32), "settings": settings}
+
     @property
     def _rows(self) -> Array:
         return self._whitened_rows
@@ -194,4 +201,4 @@ class WhitenedHead(Head):
 
 def _corrected_length(squares: Array, noise: Array) -> Array:
     squares = squares.clip(min=1e-30)
-    return np.sqrt(squares * (1 - _NOISE_CORRECTION * (noise / squares).clip(max=0.8)))
+    return np.sqrt(squares * (1 - _NOISE_CORRECTION * (noise / squares).clip(max=_MOST_NOISE)))
