@@ -7,6 +7,7 @@ from functools import lru_cache
 from warpedit.limits import MAX_CLASSES
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_AS_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}  # full width, and the minus sign
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](?!000$)0+")  # 1.000 may be a thousand
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _ACCENTS_AND_PUNCTUATION = re.compile(r"""[\u0300-\u036f\u2010-\u201f\s_.,;:!?'"/&()\[\]-]""")
@@ -16,10 +17,10 @@ _ACCENTS_AND_PUNCTUATION = re.compile(r"""[\u0300-\u036f\u2010-\u201f\s_.,;:!?'"
 def plain_form(name: str) -> str:
     """The name without what no one means as a difference. Names with one plain form are one class.
 
-    That is spacing, invisible characters, a closing full stop or comma, and the `.0` of a whole number.
+    That is spacing, width, invisible characters, a closing full stop or comma, and the `.0` of a whole number.
     """
     text = unicodedata.normalize("NFC", _INVISIBLE.sub("", name))
-    text = " ".join(text.replace("\u2212", "-").split())
+    text = " ".join(text.translate(_AS_ASCII).split())
     text = text.rstrip(" .,;:。") or text
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text

@@ -9,7 +9,7 @@ from warpedit import Catalogue, Editor, WarpeditError
 from warpedit.catalogue.classes import ClassEntry, Classes
 from warpedit.spelling import loose_form, plain_form
 
-FORMS = [("1", "1.0"), ("refund", "refund."), ("a b", "a  b\u200b"), ("-1", "−1")]
+FORMS = [("1", "1.0"), ("refund", "refund."), ("a b", "a  b\u200b"), ("-1", "−1"), ("B2", "Ｂ２")]
 VECTORS = np.random.default_rng(0).normal(size=(8, 6))
 
 

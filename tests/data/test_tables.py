@@ -196,7 +196,7 @@ def test_a_sheet_or_a_table_that_is_not_read_is_named(saved, tmp_path, caplog):
 SPLIT = {
     "no header": "TRAIN,a.png,cup\nTEST,c.png,nut\nUNASSIGNED,b.png,mug\n",
     "no header, last": "c.png,nut,validation\na.png,cup,training\nb.png,mug,train\n",
-    "any name": "file,label,purpose\na.png,cup,Train\nb.png,mug,\nc.png,nut,holdout\n",
+    "any name": "file,label,purpose\na.png,cup,Train.\nb.png,mug,\nc.png,nut,holdout\n",
     "a label of any name": "file,kind,phase\n" + "a.png,cup,train\nb.png,mug,train\n" * 2 + "c.png,nut,dev\n",
     "a flag": "file,label,is_valid\na.png,cup,False\nb.png,mug,False\nc.png,nut,True\n",
     "a flag for training": "file,label,isTrain\na.png,cup,1\nb.png,mug,1\nc.png,nut,0\n",

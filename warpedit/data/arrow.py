@@ -2,34 +2,15 @@
 
 import json
 import re
-import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from warpedit.data.columns import Table, image_in, numbered
-from warpedit.data.files import File, Folder, search
-from warpedit.data.request import Request, split_of
+from warpedit.data.files import File, Folder
+from warpedit.data.request import Request
 from warpedit.errors import WarpeditError
-
-# What marks a file as one of several: -00000-of-00002, -0003, part-0.snappy, 7.
-_SHARD = re.compile(r"-\d+-of-\d+.*|[-_]0\d+$|^(part|shard|chunk)[-_.]?\d.*|^(0\d+|\d{1,3})$")
-_NUMBERED_SPLIT = re.compile(r"^(train|validation|test)[-_]\d{1,3}$")
-
-
-def parquet_splits(folder: Folder, depth: int) -> dict[str, list[File]]:
-    """By "split" or "config/split": `train.parquet`, `en/train-00000-of-00002.parquet`, `train/0000.parquet`."""
-    splits = defaultdict(list)
-    for trail, file in search(folder, depth):
-        if file.suffix == ".parquet":
-            parts = [name for name in trail if name != "data"]
-            stem = _NUMBERED_SPLIT.sub(r"\1", _SHARD.sub("", file.stem))
-            in_split_folder = parts and split_of(parts[-1]) and split_of(stem) in (None, split_of(parts[-1]))
-            parts += [stem] if stem and not in_split_folder else []
-            splits["/".join(parts) or "train"].append(file)
-    return splits
 
 
 def parquet_table(files: Sequence[File], origin: str) -> Table:
@@ -59,17 +40,6 @@ def parquet_table(files: Sequence[File], origin: str) -> Table:
     except (AttributeError, ValueError) as error:
         raise WarpeditError(f"{files[0]} cannot be read as parquet: its description is damaged.") from error
     return _described(origin, rows, schema.names, features)
-
-
-def is_dataset(data: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
-    return any(isinstance(data, getattr(datasets, kind, ())) for kind in kinds)
-
-
-def is_saved_dataset(folder: Folder) -> bool:
-    files = {file.name for file in folder.files}
-    return "dataset_dict.json" in files or ("state.json" in files and "dataset_info.json" in files)
 
 
 def saved_dataset(folder: Folder) -> Any:

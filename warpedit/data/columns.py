@@ -12,6 +12,7 @@ from warpedit.data.files import Spool, suffix_of
 from warpedit.data.images import IMAGE_SUFFIXES
 from warpedit.data.request import Request, held_out, split_names, split_of
 from warpedit.errors import WarpeditError
+from warpedit.spelling import plain_form
 
 IN_MEMORY = "the data"  # the origin of a table that has no file
 SAMPLE = 256  # rows, by which columns are judged
@@ -177,7 +178,7 @@ class Table:
 
     def split_in(self, column: str | None, cells: Mapping[str, Any]) -> str:
         """A row's split. One that is not assigned is for training."""
-        mark = self._mark(column, cells) if column else ""
+        mark = plain_form(self._mark(column, cells)) if column else ""
         return "train" if mark in ("", "training") else mark
 
     def _mark(self, column: str, cells: Mapping[str, Any]) -> str:

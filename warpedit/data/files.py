@@ -1,4 +1,4 @@
-"""Folders and files, on disk or in an archive. No member of an archive is ever written under its own name."""
+"""Folders and files: on disk, open, uploaded or in an archive, whose members are never written out by name."""
 
 import heapq
 import io
@@ -24,6 +24,7 @@ from warpedit.limits import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES, MAX_FILE_BYTES
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
 _UNPACK = "Unpack it, and give the folder."
+_POSITION = threading.Lock()  # several threads may be handed one open file
 
 
 class Folder:
@@ -196,6 +197,50 @@ def text_lines(stream: Any, origin: str) -> Iterator[str]:
             text.detach()
 
 
+def is_open_file(value: Any) -> bool:
+    return callable(getattr(value, "read", None)) or callable(getattr(stream_of(value), "read", None))
+
+
+def stream_of(file: Any) -> Any:
+    """Starlette and Django keep it in `file`, and Werkzeug in `stream`. Starlette's own `read` is a coroutine."""
+    inner = (getattr(file, attribute, None) for attribute in ("file", "stream"))
+    return next((stream for stream in inner if hasattr(stream, "read")), file)
+
+
+def name_of(file: Any) -> str | None:
+    """An upload's `name` may be that of its form field, so `filename` comes first."""
+    name = file.filename if hasattr(file, "filename") else getattr(file, "name", None)
+    return os.fsdecode(name) if name and isinstance(name, (str, bytes, os.PathLike)) else None
+
+
+def contents_of(file: Any) -> bytes:
+    """All of it, even if it was just written or read. It stays open, and where it was."""
+    stream = stream_of(file)
+    if isinstance(stream, io.TextIOBase):
+        raise WarpeditError('it is open as text; open it with "rb"')
+    try:
+        if getattr(stream, "seekable", bool)():
+            with _POSITION:
+                position = stream.tell()
+                stream.seek(0)
+                data = _bounded(stream)
+                stream.seek(position)
+        else:
+            data = _bounded(stream)
+    except (OSError, ValueError, TypeError) as error:  # closed, write-only or asynchronous
+        raise WarpeditError(f"it cannot be read: {error}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise WarpeditError(f"it is past the limit of {MAX_FILE_BYTES >> 30} GiB for an open file; give its path")
+    return data
+
+
+def _bounded(stream: Any) -> bytes:
+    data = bytearray()
+    while len(data) <= MAX_FILE_BYTES and (chunk := stream.read(2**20)):
+        data += chunk
+    return bytes(data)
+
+
 class Spool:
     """A nameless temporary file for bytes that can be read only once. Put all first; then any thread may read."""
 
@@ -354,8 +399,8 @@ def _read_zip(source: Path | IO[bytes], root: _Archive) -> None:
 def _read_tar(source: Path | IO[bytes], root: _Archive) -> None:
     spool = Spool()
     kept: dict[str, Callable[[], bytes]] = {}
-    name, file = (source, None) if isinstance(source, Path) else (None, source)
-    with tarfile.open(name, "r:*", file, encoding="utf-8") as archive:
+    given: dict[str, Any] = {"name" if isinstance(source, Path) else "fileobj": source}
+    with tarfile.open(**given, encoding="utf-8") as archive:
         for member in archive:
             parts = root.admit(member.name, member.size)
             if member.isdir():

@@ -12,8 +12,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from warpedit.data.files import File, suffix_of
-from warpedit.data.uploads import contents_of, is_open_file
+from warpedit.data.files import File, contents_of, is_open_file, suffix_of
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_ASPECT_RATIO, MAX_PIXELS
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from warpedit.data.images import FULL_WHITE, content_hash, dimmed, open_image
@@ -59,21 +59,23 @@ class SharedDepth:
 
     Args:
         members: Lists the set. It is called only when a frame seems to have fewer than 16 bits.
+        least: The white of the frames that the model has learnt from, or 0.
     """
 
-    def __init__(self, members: Callable[[], Iterable[object]]) -> None:
+    def __init__(self, members: Callable[[], Iterable[object]], least: int = 0) -> None:
         self._members = members
-        self._white = 0
+        self.white = least  # the highest so far
 
     def applied(self, image: Any) -> Any:
         own = image.info.get("white")
         if not own:
             return image
-        if own < FULL_WHITE and not self._white:
-            self._white = self._highest_white()
-        self._white = max(self._white, own)
-        return dimmed(image, self._white) if own < self._white else image
+        self.white = max(self.white, own)
+        if self.white < FULL_WHITE:
+            self.white = max(self.white, self._highest_white)
+        return dimmed(image, self.white) if own < self.white else image
 
+    @cached_property
     def _highest_white(self) -> int:
         highest = 0
         with suppress(WarpeditError):  # what cannot be read is reported in its own turn
@@ -104,6 +106,11 @@ class Items:
     def noun(self) -> str:
         """What messages call one of them: "photo" or "sentence"."""
         return NOUNS[self.items[0].kind if self.items else "image"]
+
+    @property
+    def white(self) -> int:
+        """Once they are checked, what was taken for white in 16-bit frames, or 0."""
+        return max((item.depth.white for item in self.items if item.depth), default=0)
 
     def warn_of_skips(self) -> None:
         if self.skipped:

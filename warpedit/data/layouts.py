@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warpedit.data import arrow
 from warpedit.data.columns import Table, key, role_of
-from warpedit.data.files import File, Folder, walk
+from warpedit.data.files import File, Folder, search, walk
 from warpedit.data.folders import (
     Locator,
     SeveralFiles,
@@ -39,6 +39,9 @@ from warpedit.limits import MAX_FOLDER_DEPTH
 logger = logging.getLogger(__name__)
 
 _USUAL_NAME = re.compile(r"label|class|metadata|annotation|ground.?truth", re.IGNORECASE)
+# What marks a file as one of several: -00000-of-00002, -0003, part-0.snappy, 7.
+_SHARD = re.compile(r"-\d+-of-\d+.*|[-_]0\d+$|^(part|shard|chunk)[-_.]?\d.*|^(0\d+|\d{1,3})$")
+_NUMBERED_SPLIT = re.compile(r"^(train|validation|test)[-_]\d{1,3}$")
 _FEW_TABLES = 20  # past this, the files are notes on single photos, and only those with a usual name are looked into
 
 
@@ -88,17 +91,35 @@ def read_folder(folder: Folder, request: Request) -> Reading:
 
 def _dataset(folder: Folder, request: Request) -> Reading | None:
     """What `datasets` saves, or parquet files."""
-    if arrow.is_saved_dataset(folder):
+    if _is_saved_dataset(folder):
         return read_table(arrow.dataset_table(arrow.saved_dataset(folder), folder.path, request), request)
     if request.kind == "image" and any(count_inputs(inner, "image") for inner in folder.folders):
         return None  # a parquet file here is a table of labels or of notes
     is_loose = request.kind == "image" and has_loose_photos(folder)
-    if not (splits := arrow.parquet_splits(folder, 0 if is_loose else 3)):
+    if not (splits := _parquet_splits(folder, 0 if is_loose else 3)):
         return None
     splits |= {file.stem: [file] for files in splits.values() for file in files if file.stem == request.columns.split}
     split = request.choose_split(splits, folder.path)
     table = arrow.parquet_table(splits[split], folder.path).as_split(split, splits)
     return read_table(table, request, splits[split][0])
+
+
+def _is_saved_dataset(folder: Folder) -> bool:
+    files = {file.name for file in folder.files}
+    return "dataset_dict.json" in files or ("state.json" in files and "dataset_info.json" in files)
+
+
+def _parquet_splits(folder: Folder, depth: int) -> dict[str, list[File]]:
+    """By "split" or "config/split": `train.parquet`, `en/train-00000-of-00002.parquet`, `train/0000.parquet`."""
+    splits = defaultdict(list)
+    for trail, file in search(folder, depth):
+        if file.suffix == ".parquet":
+            parts = [name for name in trail if name != "data"]
+            stem = _NUMBERED_SPLIT.sub(r"\1", _SHARD.sub("", file.stem))
+            in_split_folder = parts and split_of(parts[-1]) and split_of(stem) in (None, split_of(parts[-1]))
+            parts += [stem] if stem and not in_split_folder else []
+            splits["/".join(parts) or "train"].append(file)
+    return splits
 
 
 def _split(folder: Folder, tables: list[_Candidate], request: Request) -> Reading | None:
@@ -132,7 +153,7 @@ def _split_folders(folder: Folder, request: Request) -> list[str]:
 def _is_labelled(folder: Folder, request: Request, *, by_name: bool = False) -> bool:
     """Whether a split's folder gives classes by itself. With `by_name`, `batch1/` and `batch2/` are none."""
     for here in _wrappers(folder):
-        if arrow.is_saved_dataset(here) or _label_tables(here, request):
+        if _is_saved_dataset(here) or _label_tables(here, request):
             return True
         names = here.folder_names
         if not all(map(is_generic, names)) or (len(names) > 1 and not by_name and not _are_containers(names)):

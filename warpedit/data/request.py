@@ -65,7 +65,7 @@ class Request:
         if asked in names:
             return asked
         configs = {name.rpartition("/")[0] for name in names}
-        config, _, split = (asked, "", "") if asked in configs else asked.rpartition("/")
+        config, _, split = (f"{asked}/" if asked in configs else asked).rpartition("/")
         if not config and "" not in configs:
             config = next(iter(configs)) if len(configs) == 1 else "default"
         own = {name.rpartition("/")[2]: name for name in names if name.rpartition("/")[0] == config}

@@ -18,9 +18,8 @@ from torch import Tensor
 from warpedit.catalogue.examples import Examples
 from warpedit.catalogue.library import Library
 from warpedit.catalogue.results import Failure
-from warpedit.data.inputs import exists, is_path
 from warpedit.data.items import Item, Items, digest_of
-from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
+from warpedit.data.sources import HELD_OUT_SPLITS, Columns, exists, is_path, read_items, stream_items
 from warpedit.editing.version import Version
 from warpedit.errors import WarpeditError, listing
 from warpedit.progress import track

@@ -43,9 +43,13 @@ class Checkpoint:
 def read_checkpoint(weights: str | os.PathLike[str] | Mapping[str, Any]) -> Checkpoint:
     """From a file of `torch.save` or safetensors, or from what such a file holds."""
     if not isinstance(weights, (str, os.PathLike, Mapping)):
-        raise WarpeditError(f"weights is a {type(weights).__name__}. Give a file's path or a state dict.")
-    name = "The state dict" if isinstance(weights, Mapping) else os.fspath(weights)
-    content, unread = (weights, []) if isinstance(weights, Mapping) else _read(Path(weights).expanduser())
+        raise WarpeditError(f"`weights` is a {type(weights).__name__}. Give a file's path or a state dict.")
+    name = "The state dict"
+    content: Any = weights
+    unread: list[str] = []
+    if not isinstance(weights, Mapping):
+        name = os.fspath(weights)
+        content, unread = _read(Path(weights).expanduser())
     checkpoint = Checkpoint.of(content if isinstance(content, Mapping) else {}, name)
     if not any(tensor.ndim > 1 for tensor in checkpoint.tensors.values()):
         if any(one.startswith("torch.nn.") for one in unread):

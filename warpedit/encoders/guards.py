@@ -14,7 +14,7 @@ _LARGEST_SETTING = 1_000_000
 _TOO_LARGE = "The model's settings describe a far larger model than its weights hold."
 NO_REBUILD = (
     "It cannot be rebuilt from its architecture's name, so no export of it would load. For a model "
-    "made with extra arguments, pass them as model_args={...}"
+    "made with extra arguments, pass them as `model_args`"
 )
 
 

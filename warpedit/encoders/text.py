@@ -108,7 +108,7 @@ def find_tokenizer(source: Source, options: Options) -> Any:
     if not any(map(source.file, (*files, "tokenizer.model"))):
         raise WarpeditError(
             "The model came without its tokenizer. Save that into the model's folder with save_pretrained, or "
-            "pass it as processor=."
+            "pass it as `processor`."
         )
     source.ask_for("tokenizer_config.json")
     return AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)

@@ -237,8 +237,10 @@ def _sides(settings: dict[str, Any]) -> tuple[int, int | None]:
 
 def _colours(settings: dict[str, Any]) -> tuple[str, Any, Any]:
     """A processor's interpolation, mean and standard deviation."""
-    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0] * 3, [1] * 3)
-    return Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower(), mean, std
+    interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
+    if not settings.get("do_normalize"):
+        return interpolation, [0] * 3, [1] * 3
+    return interpolation, settings["image_mean"], settings["image_std"]
 
 
 def _overridden(processor: Any, overrides: Overrides, side: int) -> Any:
