@@ -11,7 +11,6 @@ from warpedit import Editor, WarpeditError, rotate_model
 from warpedit.editing.start import Method
 from warpedit.encoders.loading import load_backbone
 from warpedit.tuning.encoder import Cache
-from warpedit.tuning.processes import Processes
 
 TRANSFORMER = {"embed_dim": 24, "depth": 3, "num_heads": 2}
 TIMM = {
@@ -90,7 +89,8 @@ def test_the_prefix_cache_skips_the_stem(name):
     model, options = build(name)
     backbone = load_backbone(model, image_size=28 if name.startswith("eva") else 32, **options)
     pixels = backbone.probe(4)
-    encoder = Method("whitened", "full").plan(backbone, Processes(device="cpu")).reader(backbone, Cache(), exact=True)
+    plan = Method("whitened", "full").learner(backbone, torch.device("cpu")).plan
+    encoder = plan.reader(backbone, Cache(), exact=True)
     records, expected = encoder.prefix.record(pixels), backbone(pixels)
     next(module for module in backbone.modules() if isinstance(module, nn.Conv2d)).weight.fill_(torch.nan)
     torch.testing.assert_close(

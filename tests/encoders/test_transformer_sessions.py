@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.builders import BASE, new_editor, photos
 from tests.encoders.test_architectures import build
 from warpedit import Editor
-from warpedit.tuning import plan
+from warpedit.editing import learners
 from warpedit.tuning.attention import quickest_attention
 from warpedit.tuning.samples import ItemSamples
 
@@ -30,7 +30,7 @@ def test_a_transformer_reads_three_views_and_a_resnet_six(monkeypatch):
 
 def test_a_workspace_that_began_with_six_views_keeps_them(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(plan, "_is_image_transformer", lambda _: False)
+        earlier.setattr(learners, "fewer_views", lambda _: None)
         Editor.create(build("Dinov2Model")[0], base=photos(BASE, 2), tune="none").save(tmp_path)
     assert views_of_an_add(Editor.load(tmp_path), monkeypatch)[1] == 6
 
