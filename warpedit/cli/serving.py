@@ -22,6 +22,10 @@ def serve(
         str | None,
         typer.Option(metavar="NAME_OR_DIR", help="Create WORK, with no classes, on this model if it does not exist."),
     ] = None,
+    library: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Unlabelled photos or sentences, in which the page finds your classes."),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address. Any but loopback needs WARPEDIT_TOKEN set.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
     read_only: Annotated[bool, typer.Option("--read-only", help="Answer, and refuse every change.")] = False,
@@ -32,6 +36,8 @@ def serve(
         raise WarpeditError('Serving needs the serve extra. In the warpedit folder, run: pip install ".[serve]"')
     from warpedit.serve import listening
 
+    if library is not None and not library.expanduser().exists():
+        raise WarpeditError(f"No such folder or file: {library}. Give --library a folder of your photos or sentences.")
     token = listening.token_for(host)
     is_new = _is_new(work.expanduser(), model, read_only)
     with listening.listen(host, port) as listener:
@@ -41,7 +47,7 @@ def serve(
 
         if is_new:
             Editor.create(model, empty=True, device=device).save(work)
-        app = create_app(LiveWorkspace(work, device), token=token, read_only=read_only)
+        app = create_app(LiveWorkspace(work, device), token=token, read_only=read_only, library=library)
         say(f"Serving {work} at {listening.address(listener)} (Ctrl-C stops it)")
         for handler in logging.getLogger("warpedit").handlers:
             handler.addFilter(_Seldom())

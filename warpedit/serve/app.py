@@ -1,7 +1,6 @@
 """The web application over one workspace."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request
 
@@ -15,26 +14,24 @@ from warpedit.serve.schemas import Failure
 from warpedit.serve.service import LiveWorkspace, Service
 
 
-def create_app(live: LiveWorkspace, *, token: str | None = None, read_only: bool = False) -> FastAPI:
+def create_app(
+    live: LiveWorkspace, *, token: str | None = None, read_only: bool = False, library: Path | None = None
+) -> FastAPI:
     """The application that serves a workspace.
 
     Args:
         live: The workspace.
         token: If given, every request for data must bear it.
         read_only: Whether to refuse every change.
+        library: A folder or a file of unlabelled inputs, to find classes in.
     """
-    service = Service(live, read_only)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with service.running():
-            yield
+    service = Service(live, read_only, library)
 
     app = FastAPI(
         title="warpedit",
         version=__version__,
         description="Classify photos or sentences, and change the classes while the model goes on answering.",
-        lifespan=lifespan,
+        lifespan=lambda app: service.running(),
         docs_url=None,  # FastAPI's own pages load their scripts from other sites
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

@@ -5,11 +5,7 @@ each. The page is told the class of each, and then sends them in parts.
 """
 
 import base64
-import io
-import logging
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,10 +15,12 @@ from warpedit.data.items import Items, class_name
 from warpedit.data.sources import read_files, read_items
 from warpedit.errors import WarpeditError
 from warpedit.serve.schemas import MAX_BODY_BYTES
+from warpedit.serve.teaching import input_warnings
+from warpedit.serve.uploads import named_file
 
 
 def read_drop(contents: Mapping[str, bytes], names: Sequence[str], kind: str, labelled: bool) -> dict[str, Any]:
-    """The inputs in a drop, and `notes` on all that is left out.
+    """The inputs in a drop, `notes` on all that is left out, and the reader's `warnings`.
 
     Args:
         contents: The files that were sent, by their relative paths.
@@ -35,10 +33,10 @@ def read_drop(contents: Mapping[str, bytes], names: Sequence[str], kind: str, la
     """
     places = {f"\0file {place}".encode(): place for place in range(len(names))}
     files = {**dict(zip(names, places, strict=True)), **contents}
-    with _warnings() as warnings:
+    with input_warnings() as warnings:
         found = _classes(files, kind) if labelled else _each_file(contents, kind)
     inputs: list[dict[str, Any]] = []
-    notes = [*warnings, *found.skipped]
+    notes = list(found.skipped)
     unpacked_bytes = 0
     for item in found.items:
         try:
@@ -60,13 +58,14 @@ def read_drop(contents: Mapping[str, bytes], names: Sequence[str], kind: str, la
     used = {one.get("place") for one in inputs}
     mentioned = {note.partition(": ")[0] for note in notes}
     unused = [name for place, name in enumerate(names) if place not in used and name not in mentioned]
-    return {"inputs": inputs, "notes": notes + [f"{name}: it is held out, or has no class" for name in unused]}
+    notes += [f"{name}: it is held out, or has no class" for name in unused]
+    return {"inputs": inputs, "notes": notes, "warnings": warnings}
 
 
 def _classes(files: Mapping[str, bytes], kind: str) -> Items:
     paths = [PurePosixPath(name) for name in files]
     if len(paths) == 1 and is_archive(paths[0].name):
-        return read_items(_opened(*next(iter(files.items()))), kind=kind)
+        return read_items(named_file(*next(iter(files.items()))), kind=kind)
     try:
         return read_files(files, kind)
     except WarpeditError:
@@ -81,38 +80,10 @@ def _each_file(files: Mapping[str, bytes], kind: str) -> Items:
     found = Items([], [])
     for name, content in sorted(files.items()):
         try:
-            own = read_items([_opened(name, content)], kind=kind, labelled=False)
+            own = read_items([named_file(name, content)], kind=kind, labelled=False)
         except WarpeditError as error:
             found.skipped.append(str(error) if name in str(error) else f"{name}: {error}")
             continue
         found.items.extend(replace(item, label=class_name(PurePosixPath(name).stem)) for item in own.items)
         found.skipped.extend(own.skipped)
     return found
-
-
-def _opened(name: str, content: bytes) -> io.BytesIO:
-    file = io.BytesIO(content)
-    file.name = name
-    return file
-
-
-@contextmanager
-def _warnings() -> Iterator[list[str]]:
-    """Collects what the reader warns of in this thread."""
-    collector = _Collector()
-    logging.getLogger("warpedit.data").addHandler(collector)
-    try:
-        yield collector.messages
-    finally:
-        logging.getLogger("warpedit.data").removeHandler(collector)
-
-
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-        self._thread = threading.get_ident()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread:
-            self.messages.append(record.getMessage())

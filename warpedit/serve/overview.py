@@ -87,13 +87,18 @@ class Overview:
 
     @_once
     def rejected(self) -> list[Any]:
-        return []
+        return self.editor.examples(rejected=True)
 
     @_once
     def by_id(self) -> dict[str, Any]:
         """Examples and rejected inputs."""
         examples = [example for held in self.examples.values() for example in held]
         return {example["id"]: example for example in [*self.rejected, *examples]}
+
+    @_once
+    def content_ids(self) -> set[str]:
+        """Those of `by_id`, without the numbers that tell several uses of one input apart."""
+        return {one[:_ID_LENGTH] for one in self.by_id}
 
     @_once
     def confusions(self) -> list[Any]:

@@ -1,9 +1,11 @@
 """Routes for the page alone. They are not in the spec, and change with the page."""
 
+import asyncio
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
 from pydantic import StringConstraints
@@ -11,19 +13,22 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from warpedit.data.images import IMAGE_SUFFIXES
-from warpedit.data.items import class_name
+from warpedit.data.items import Item, class_name
 from warpedit.serve import assets, schemas, teaching, uploads
 from warpedit.serve.drops import read_drop
+from warpedit.serve.library import Scan
 from warpedit.serve.overview import UNKNOWN_LEVELS, Overview
 from warpedit.serve.replies import Reply
 from warpedit.serve.schemas import EXAMPLE_ID, MAX_BODY_BYTES, MAX_INPUTS
-from warpedit.serve.service import Served, Service, admit_change
+from warpedit.serve.service import Library, Served, Service, admit_change
+from warpedit.serve.thumbnails import thumbnail
 
 router = APIRouter(include_in_schema=False)
 
 _PAGE = 20  # classes or mix-ups, until more are asked for
 _EXAMPLES = 15  # the newest of a class, until it is opened
 _CHOICES = 50
+_PATIENCE_SECONDS = 1  # for the library, before its progress is the reply
 
 
 async def _current(service: Served) -> Overview:
@@ -82,6 +87,7 @@ def state(
         {
             "name": service.live.work.name,
             "kind": overview.editor.kind,
+            "library": service.library and service.library.source.name,
             "read_only": service.read_only,
             "limits": {"bytes": MAX_BODY_BYTES, "inputs": MAX_INPUTS},
             "photo_suffixes": sorted(IMAGE_SUFFIXES),
@@ -121,15 +127,13 @@ def choices(overview: Current, search: str = "") -> Reply:
 
 @router.get("/page/classes/{class_id}")
 def one_class(overview: Current, class_id: int) -> Reply:
-    if class_id not in overview.classes:
-        raise HTTPException(404, "That class has been removed.")
-    return Reply(overview.classes[class_id])
+    return Reply(_class(overview, class_id))
 
 
 @router.get("/page/mixups")
 def mixups(service: Served, overview: Current, count: Count = _PAGE) -> Reply:
     def described(confusion: Mapping[str, Any]) -> dict[str, Any]:
-        mistaken = [overview.by_id[one] for one in confusion.get("examples", []) if one in overview.by_id]
+        mistaken = [overview.by_id[one] for one in confusion["examples"] if one in overview.by_id]
         return {
             **confusion,
             "label": overview.by_handle.get(confusion["label"], {"name": confusion["label"]}),
@@ -157,8 +161,8 @@ async def read(request: Request, overview: Current) -> Reply:
 @router.post("/page/teach", dependencies=[Depends(admit_change)])
 async def teach(request: Request, service: Served, overview: Current, expected_session: int) -> Reply:
     async with uploads.read_page_form(request, schemas.Teach) as (given, files):
-        inputs = uploads.sentences(given.texts) if overview.editor.kind == "text" else files
-        if not inputs or len(inputs) != len(given.labels):
+        inputs = _inputs(overview, given, files)
+        if len(inputs) != len(given.labels):
             raise HTTPException(422, f"The request has {len(inputs)} inputs and {len(given.labels)} labels.")
         labelled = [replace(item, label=class_name(label)) for item, label in zip(inputs, given.labels, strict=True)]
         batch = await service.changes.run(partial(teaching.check, labelled))
@@ -166,8 +170,61 @@ async def teach(request: Request, service: Served, overview: Current, expected_s
         return Reply(await service.change(edit, expected_session, batch.items))
 
 
+@router.post("/page/reject", dependencies=[Depends(admit_change)])
+async def reject(request: Request, service: Served, overview: Current, expected_session: int) -> Reply:
+    async with uploads.read_page_form(request, schemas.Teach) as (given, files):
+        batch = await service.changes.run(partial(teaching.check, _inputs(overview, given, files)))
+        edit = partial(teaching.reject, batch=batch, label=None)
+        return Reply(await service.change(edit, expected_session, batch.items))
+
+
+@router.get("/page/library")
+async def ranking(
+    library: Library,
+    overview: Current,
+    class_id: int | None = None,
+    order: Literal["best", "questions"] = "best",
+    count: Annotated[int, Query(ge=1, le=MAX_INPUTS)] = _CHOICES,
+) -> Reply:
+    """One class's unanswered inputs, or the `progress` of reading the library."""
+    try:
+        scan = await asyncio.wait_for(library.scan_for(overview.editor), _PATIENCE_SECONDS)
+    except TimeoutError:
+        return Reply({"progress": library.worker.progress or {"done": 0, "total": None}})
+    return Reply(await run_in_threadpool(_ranking, overview, scan, library.source, class_id, order, count))
+
+
+@router.post("/page/library/rescan", dependencies=[Depends(admit_change)])
+async def rescan(library: Library, overview: Current) -> Reply:
+    library.read(overview.editor, rescan=True)
+    return Reply({})
+
+
+@router.post("/page/library/answer", dependencies=[Depends(admit_change)])
+async def answer(given: schemas.Answers, service: Served, library: Library, expected_session: int) -> Reply:
+    opened = library.with_rows(given.scan, given.rows)
+    inputs = [replace(opened.items[row], label=given.label) for row in given.rows]
+    batch = await service.changes.run(partial(teaching.check, inputs))
+    if given.is_yes:
+        edit = partial(teaching.teach, batch=batch, move=True, top_up=True)
+    else:
+        edit = partial(teaching.reject, batch=batch, label=given.label)
+    outcome = await service.change(edit, expected_session, batch.items)
+    for refusal in outcome["refused"]:
+        refusal["input"] = _within(library.source, inputs[refusal["place"]].origin)
+    return Reply(outcome)
+
+
+@router.get("/page/library/{scan}/{row}")
+def library_thumbnail(library: Library, scan: str, row: Annotated[int, Path(ge=0)]) -> Response:
+    item = library.with_rows(scan, [row]).items[row]
+    if item.kind != "image":
+        raise HTTPException(404, "A sentence has no thumbnail.")
+    return Response(thumbnail(item.open()), media_type="image/jpeg")
+
+
 @router.get("/page/thumbnails/{example}")
-def thumbnail(service: Served, example: Annotated[str, Path(pattern=EXAMPLE_ID)]) -> Response:
+def example_thumbnail(service: Served, example: Annotated[str, Path(pattern=EXAMPLE_ID)]) -> Response:
     try:
         return Response(service.live.thumbnails.path(example).read_bytes(), media_type="image/jpeg")
     except FileNotFoundError:
@@ -177,6 +234,52 @@ def thumbnail(service: Served, example: Annotated[str, Path(pattern=EXAMPLE_ID)]
 @router.get("/page/{name}")
 async def file(name: str) -> Response:
     return assets.file(name)
+
+
+def _ranking(
+    overview: Overview, scan: Scan, source: os.PathLike[str], class_id: int | None, order: str, count: int
+) -> dict[str, Any]:
+    library = scan.library
+    entry = None if class_id is None else _class(overview, class_id)
+    found: list[Any] = []
+    if entry and order == "best":
+        found = overview.editor.find(library, label=entry["handle"], top=MAX_INPUTS + 1, answered=False)
+    elif entry:
+        found = overview.editor.review(library, label=entry["handle"], count=count)
+    matches = sum(one.get("match", False) for one in found)
+
+    def described(one: Mapping[str, Any]) -> dict[str, Any]:
+        return {**one, "input": _within(source, one["input"])}
+
+    return {
+        "session": overview.session,
+        "scan": scan.name,
+        "size": len(library),
+        "class_id": class_id,
+        "shown": [described(one) | {"row": library.row_of(one["input"])} for one in found[:count]],
+        "matches": min(matches, MAX_INPUTS),
+        "has_more_matches": matches > MAX_INPUTS,
+        "taught": entry and entry["examples"],
+        "rejected": entry and sum(one["label"] == entry["name"] for one in overview.rejected),
+        "unreadable": {"count": len(library.failures), "shown": list(map(described, library.failures[:_CHOICES]))},
+    }
+
+
+def _within(folder: os.PathLike[str], name: str) -> str:
+    return name.removeprefix(os.fspath(folder) + os.sep)
+
+
+def _class(overview: Overview, class_id: int) -> dict[str, Any]:
+    if class_id not in overview.classes:
+        raise HTTPException(404, "That class has been removed.")
+    return overview.classes[class_id]
+
+
+def _inputs(overview: Overview, given: schemas.Teach, files: list[Item]) -> list[Item]:
+    inputs = uploads.sentences(given.texts) if overview.editor.kind == "text" else files
+    if not inputs:
+        raise HTTPException(422, "The request holds nothing to read.")
+    return inputs
 
 
 def _pictured(service: Service, examples: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ from warpedit.serve import schemas, uploads
 from warpedit.serve.overview import Overview, example_id
 from warpedit.serve.replies import Reply
 from warpedit.serve.schemas import MAX_NEAREST, Answer, Inference, Inputs, Parameters, Score, Unreadable, body_of_inputs
-from warpedit.serve.service import Served, Service, admit_change
+from warpedit.serve.service import Library, Served, Service, admit_change
 from warpedit.serve.teaching import names_builtin
 
 SESSION_HEADER = "Warpedit-Session"
@@ -44,7 +44,6 @@ async def predict(
         current = await service.live.current()
         async with uploads.read(request, current.editor.kind, Inputs) as upload:
             answers = await service.batcher.predict(current.editor, upload.inputs, top, explain)
-    answers = [one if "error" in one else one | {"session": current.session} for one in answers]
     if not keep_going:
         _refuse_unreadable(answers)
     service.metrics.count_answers(answers)
@@ -105,9 +104,40 @@ async def log(service: Served) -> Reply:
 
 
 @reading.get("/examples")
-async def examples(service: Served, name: Annotated[str | None, Query(description="Only this class.")] = None) -> Reply:
+async def examples(
+    service: Served,
+    name: Annotated[str | None, Query(description="Only this class.")] = None,
+    rejected: Annotated[bool, Query(description="List the rejected inputs instead.")] = False,
+) -> Reply:
     """List the examples."""
-    return Reply(await run_in_threadpool((await service.live.editor()).examples, name))
+    return Reply(await run_in_threadpool((await service.live.editor()).examples, name, rejected=rejected))
+
+
+@reading.get("/find", response_model=list[schemas.Match])
+async def find(
+    service: Served,
+    library: Library,
+    label: Annotated[str | None, Query(description="Only this class.")] = None,
+    top: Annotated[int, Query(ge=1, le=schemas.MAX_MATCHES, description="How many to list.")] = 50,
+) -> Reply:
+    """List the best matches in the server's library. It waits until the library has been read."""
+    with service.predictions.reserve():
+        editor = await service.live.editor()
+        scan = await library.scan_for(editor)
+        return Reply(await run_in_threadpool(editor.find, scan.library, label=label, top=top))
+
+
+@reading.get("/review", response_model=list[schemas.Question])
+async def review(
+    service: Served,
+    library: Library,
+    count: Annotated[int, Query(ge=1, le=schemas.MAX_INPUTS, description="How many to list.")] = 20,
+) -> Reply:
+    """List the questions about the server's library that are most worth asking."""
+    with service.predictions.reserve():
+        editor = await service.live.editor()
+        scan = await library.scan_for(editor)
+        return Reply(await run_in_threadpool(editor.review, scan.library, count=count))
 
 
 @reading.get("/confusions")
@@ -132,7 +162,7 @@ async def export(
     return StreamingResponse(_drained(archive), headers=headers, media_type="application/zip")
 
 
-@changing.post("/add", openapi_extra=body_of_inputs(schemas.LabelledInputs, labelled=True))
+@changing.post("/add", openapi_extra=body_of_inputs(schemas.LabelledInputs))
 async def add(
     request: Request,
     service: Served,
@@ -148,10 +178,20 @@ async def add(
         return Reply(await service.change(edit, expected_session, inputs))
 
 
+@changing.post("/reject", openapi_extra=body_of_inputs(schemas.RejectedInputs))
+async def reject(request: Request, service: Served, expected_session: Expected = None) -> Reply:
+    """Say that inputs belong to none of the classes, or not to the one that `label` names."""
+    kind = (await service.live.editor()).kind
+    async with uploads.read(request, kind, schemas.RejectedInputs) as upload:
+        inputs = (await service.changes.run(partial(checked, Items(upload.inputs)))).items
+        report = await service.change(lambda editor: editor.reject(inputs, upload.label), expected_session, inputs)
+    return Reply(report)
+
+
 @changing.post("/remove")
 async def remove(given: schemas.Remove, service: Served, expected_session: Expected = None) -> Reply:
     """Retire a class."""
-    return await _changed(service, expected_session, lambda editor: editor.remove(given.name))
+    return await _changed(service, expected_session, lambda editor: editor.remove(given.name, erase=given.erase))
 
 
 @changing.post("/rename")
@@ -162,8 +202,8 @@ async def rename(given: schemas.Rename, service: Served, expected_session: Expec
 
 @changing.post("/forget")
 async def forget(given: schemas.Forget, service: Served, expected_session: Expected = None) -> Reply:
-    """Take examples back."""
-    return await _changed(service, expected_session, lambda editor: editor.forget(given.examples))
+    """Take back examples or rejected inputs."""
+    return await _changed(service, expected_session, lambda editor: editor.forget(given.examples, erase=given.erase))
 
 
 @changing.post("/move")

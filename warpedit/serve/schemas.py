@@ -10,6 +10,7 @@ MAX_PREDICTIONS = 256  # requests under way at once, and likewise below
 MAX_CHANGES = 32
 MAX_EXPORTS = 4
 MAX_NEAREST = 100
+MAX_MATCHES = 100_000
 MAX_STALL_SECONDS = 15  # that an upload may fall behind the rate below
 MIN_BYTES_PER_SECOND = 1000
 
@@ -20,6 +21,7 @@ Ids = Annotated[
     list[Annotated[str, Field(pattern=EXAMPLE_ID)]],
     Field(min_length=1, max_length=MAX_INPUTS, description="Ids from /examples."),
 ]
+Erase = Annotated[bool, Field(description="Also take it out of every local file. That cannot be undone.")]
 
 
 class Arguments(BaseModel):
@@ -28,6 +30,7 @@ class Arguments(BaseModel):
 
 class Remove(Arguments):
     name: Name
+    erase: Erase = False
 
 
 class Rename(Arguments):
@@ -37,6 +40,7 @@ class Rename(Arguments):
 
 class Forget(Arguments):
     examples: Ids
+    erase: Erase = False
 
 
 class Move(Arguments):
@@ -63,6 +67,10 @@ class Inputs(Arguments):
 
 class LabelledInputs(Inputs):
     label: Name
+
+
+class RejectedInputs(Inputs):
+    label: Name | None = Field(default=None, description="The class that they are not. Without it, they are of none.")
 
 
 class Parameters(Arguments):
@@ -97,6 +105,15 @@ class Teach(Arguments):
     top_up: bool = False
 
 
+class Answers(Arguments):
+    """From the page, about rows of the library."""
+
+    scan: str
+    rows: list[Annotated[int, Field(ge=0)]] = Field(min_length=1, max_length=MAX_INPUTS)
+    label: Name
+    is_yes: bool
+
+
 class Failure(BaseModel):
     error: str
 
@@ -127,11 +144,19 @@ class Answer(BaseModel):
     nearest: list[Neighbour] = []
 
 
+class Question(Score):
+    input: str
+
+
+class Match(Question):
+    match: bool
+
+
 class Unreadable(Failure):
     input: str
 
 
-def body_of_inputs(json: type[Inputs], *, labelled: bool = False) -> dict[str, Any]:
+def body_of_inputs(json: type[Inputs]) -> dict[str, Any]:
     """The spec of a body that `uploads.read` takes. FastAPI describes only one media type a route."""
     schema = json.model_json_schema()
     binary = {"type": "string", "format": "binary"}
@@ -143,8 +168,9 @@ def body_of_inputs(json: type[Inputs], *, labelled: bool = False) -> dict[str, A
     }
     form: dict[str, Any] = {"type": "object", "properties": fields}
     content = {"multipart/form-data": form, "application/json": schema}
-    if labelled:
+    if "label" in json.model_fields:
         fields["label"] = schema["properties"]["label"]
+    if json is LabelledInputs:
         form["required"] = ["label"]
     else:
         content["application/octet-stream"] = binary | {"description": "One photo."}

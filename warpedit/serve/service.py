@@ -4,8 +4,8 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -16,6 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from warpedit.data.items import Item
 from warpedit.editor import Editor
 from warpedit.errors import WarpeditError
+from warpedit.serve.library import ServedLibrary
 from warpedit.serve.metrics import Metrics
 from warpedit.serve.overview import Overview
 from warpedit.serve.schemas import MAX_CHANGES, MAX_EXPORTS, MAX_PREDICTIONS
@@ -115,7 +116,7 @@ class LiveWorkspace:
 
 
 class Service:
-    def __init__(self, live: LiveWorkspace, read_only: bool) -> None:
+    def __init__(self, live: LiveWorkspace, read_only: bool, library: Path | None) -> None:
         self.live = live
         self.read_only = read_only
         self.predictions = Worker("predictions", MAX_PREDICTIONS)
@@ -123,10 +124,16 @@ class Service:
         self.exports = Worker("exports", MAX_EXPORTS)
         self.batcher = Batcher(self.predictions)
         self.metrics = Metrics()
+        self.library = None if library is None else ServedLibrary(library)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self.predictions.running(), self.changes.running(), self.exports.running():
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with ExitStack() as stack:
+            for worker in (self.predictions, self.changes, self.exports):
+                stack.enter_context(worker.running())
+            if self.library:
+                stack.enter_context(self.library.worker.running())
+                self.library.read(await self.live.editor())
             yield
 
     async def change(self, edit: Callable[[Editor], T], expected_session: int | None, inputs: Sequence[Item] = ()) -> T:
@@ -139,6 +146,15 @@ async def _service(request: Request) -> Service:
 
 
 Served = Annotated[Service, Depends(_service)]
+
+
+async def _library(service: Served) -> ServedLibrary:
+    if service.library is None:
+        raise HTTPException(404, "This server has no library. Start it with --library and a folder.")
+    return service.library
+
+
+Library = Annotated[ServedLibrary, Depends(_library)]
 
 
 async def admit_change(service: Served) -> AsyncIterator[None]:

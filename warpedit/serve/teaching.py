@@ -1,7 +1,9 @@
 """Teaching as the page does it: each input that can be learnt is, and each that cannot is named with the reason."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,20 +67,32 @@ def teach(editor: Editor, batch: Batch, *, move: bool, top_up: bool) -> dict[str
 
     for label in _labels(strays):
         editor.move([example_id(item) for item in strays if item.label == label], to=label)
-    if fresh:
-        editor.add(Items(fresh), top_up=top_up)
+    with input_warnings() as warnings:
+        if fresh:
+            editor.add(Items(fresh), top_up=top_up)
     if fresh and before.awaits_unknown:
-        with suppress(WarpeditError):  # there are too few examples so far
-            editor.calibrate(reject_rate=USUAL_REJECT_RATE)
+        _switch_unknown_on(editor)
     after = Overview(editor)
     return {
-        "session": after.session,
+        **_outcome(before, after, refused),
         "added": len(fresh),
         "moved": len(strays),
-        "refused": [{"place": place, "reason": reason} for place, reason in sorted(refused.items())],
+        "warnings": warnings,
         "ids": {label: after.by_handle[label]["id"] for label in _labels(batch.items) if label in after.by_handle},
-        "removed": [entry["name"] for entry in before.classes.values() if entry["id"] not in after.classes],
     }
+
+
+def reject(editor: Editor, batch: Batch, label: str | None) -> dict[str, Any]:
+    """Say that the inputs are not of the class `label`, or of none. Any that was an example of it is one no longer."""
+    before = Overview(editor)
+    given = {example_id(item) for item in batch.items}
+    if mistaken := [example["id"] for example in editor.examples(label) if example["id"] in given]:
+        editor.forget(mistaken)
+    if batch.items:
+        editor.reject(batch.items, label=label)
+    if label is None and batch.items and before.awaits_unknown:
+        _switch_unknown_on(editor)
+    return _outcome(before, Overview(editor), batch.refused)
 
 
 def names_builtin(overview: Overview, name: str) -> bool:
@@ -92,6 +106,41 @@ def names_builtin(overview: Overview, name: str) -> bool:
     except WarpeditError:
         return False
     return True
+
+
+@contextmanager
+def input_warnings() -> Iterator[list[str]]:
+    """Collects this thread's warnings about inputs, such as a column that was not read or a sentence that was cut."""
+    collector = _Collector()
+    logging.getLogger("warpedit").addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logging.getLogger("warpedit").removeHandler(collector)
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        self._thread = threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self._thread and record.name.startswith(("warpedit.data", "warpedit.encoders")):
+            self.messages.append(record.getMessage())
+
+
+def _switch_unknown_on(editor: Editor) -> None:
+    with suppress(WarpeditError):  # there are too few examples so far
+        editor.calibrate(reject_rate=USUAL_REJECT_RATE)
+
+
+def _outcome(before: Overview, after: Overview, refused: dict[int, str]) -> dict[str, Any]:
+    return {
+        "session": after.session,
+        "refused": [{"place": place, "reason": reason} for place, reason in sorted(refused.items())],
+        "removed": [entry["name"] for entry in before.classes.values() if entry["id"] not in after.classes],
+    }
 
 
 def _labels(items: Sequence[Item]) -> list[str]:

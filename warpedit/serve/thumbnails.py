@@ -23,13 +23,13 @@ class Thumbnails:
         self._folder = work / LOCAL / "thumbnails"
 
     def path(self, example: str) -> Path:
-        return self._folder / f"{example}.jpg"
+        return self._folder / f"{example.partition('-')[0]}.jpg"
 
     def keep(self, inputs: Sequence[Item], saved: Overview) -> None:
         """Write those of the checked `inputs` that `saved` holds. The change stands even if that fails."""
         for item in inputs:
             example = example_id(item)
-            if item.kind == "text" or example not in saved.by_id or self.path(example).exists():
+            if item.kind == "text" or example not in saved.content_ids or self.path(example).exists():
                 continue
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """From a request's body to inputs. A client's string is only ever content, never a path or a URL."""
 
 import base64
+import io
 from collections.abc import AsyncIterator, Iterable, Sized
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from warpedit.data.items import Item
+from warpedit.data.sources import read_items
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_NAME_LENGTH
 from warpedit.serve.schemas import MAX_INPUTS, Arguments, Inference, Inputs, LabelledInputs
@@ -36,7 +38,7 @@ async def read(request: Request, kind: str, json: type[Inputs]) -> AsyncIterator
     if media == "multipart/form-data":
         form = await _form(request)
         try:
-            yield _from_form(form, kind, labelled=json is LabelledInputs)
+            yield _from_form(form, kind, json)
         finally:
             await form.close()
         return
@@ -53,7 +55,7 @@ async def read(request: Request, kind: str, json: type[Inputs]) -> AsyncIterator
     elif json is LabelledInputs:
         raise WarpeditError("Send a multipart form with a label and files, or JSON with a label and inputs.")
     else:
-        yield Upload([_photo(0, body) if kind == "image" else _sentence(0, _text(body, "The body"))])
+        yield Upload([_photo(0, body) if kind == "image" else _sentence(0, _text(body))])
 
 
 @asynccontextmanager
@@ -74,6 +76,13 @@ async def read_page_form(request: Request, json: type[Given]) -> AsyncIterator[t
         await form.close()
 
 
+def named_file(name: str, content: bytes) -> io.BytesIO:
+    """The readers tell a table from a list of sentences by a file's name."""
+    file = io.BytesIO(content)
+    file.name = name
+    return file
+
+
 def sentences(texts: Iterable[str]) -> list[Item]:
     return [_sentence(index, text) for index, text in enumerate(texts)]
 
@@ -87,8 +96,8 @@ async def _form(request: Request, max_files: int = MAX_INPUTS) -> FormData:
         raise
 
 
-def _from_form(form: FormData, kind: str, labelled: bool) -> Upload:
-    fields = ["label"] * labelled + ["files"] + ["texts"] * (kind == "text")
+def _from_form(form: FormData, kind: str, json: type[Inputs]) -> Upload:
+    fields = ["label"] * ("label" in json.model_fields) + ["files"] + ["texts"] * (kind == "text")
     inputs: list[Item] = []
     labels = []
     for field, value in form.multi_items():
@@ -106,14 +115,12 @@ def _from_form(form: FormData, kind: str, labelled: bool) -> Upload:
         if kind == "image":
             inputs.append(Item(name, partial(_content, value)))
         else:
-            lines = [line for line in _text(_content(value), name).splitlines() if line.strip()]
-            if len(inputs) + len(lines) > MAX_INPUTS:
-                raise _too_many()
-            inputs += [_sentence(index, line) for index, line in enumerate(lines, len(inputs))]
-    if labelled and len(labels) != 1:
+            inputs += read_items([named_file(name, _content(value))], kind=kind, labelled=False).items
+            _check_count(inputs)
+    if len(labels) > 1 or (json is LabelledInputs and not labels):
         raise WarpeditError(f"The form needs one label, the class's name, and has {len(labels)}.")
     _check_count(inputs)
-    return Upload(inputs, labels[0] if labelled else None)
+    return Upload(inputs, labels[0] if labels else None)
 
 
 def _from_json(body: bytes, kind: str, json: type[Inputs]) -> Upload:
@@ -141,11 +148,11 @@ def _base64(index: int, value: str) -> bytes:
         raise WarpeditError(f"Input {index} is not a photo in base64. The server reads no paths or URLs.") from error
 
 
-def _text(data: bytes, name: str) -> str:
+def _text(body: bytes) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise WarpeditError(f"{name} is not UTF-8 text, which is what this model reads.") from error
+        raise WarpeditError("The body is not UTF-8 text, which is what this model reads.") from error
 
 
 def _content(upload: UploadFile) -> bytes:

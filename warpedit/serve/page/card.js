@@ -15,6 +15,7 @@ const MORE = 100;
 
 export class Card {
   #class;
+  #find;
   #drawn;
   #selected = new Set();
   #header = h("header");
@@ -24,7 +25,8 @@ export class Card {
   #field; // for sentences
   #adders = state.kind === "text" ? this.#typing() : this.#choosing();
 
-  constructor(target) {
+  constructor(target, find) {
+    this.#find = find;
     this.#class = target;
     this.element = h("article.card.class", { tabIndex: -1 }, this.#header, this.#examples, this.#unsaved, this.#footer);
     if (state.read_only) return;
@@ -57,8 +59,9 @@ export class Card {
     fill(this.#header, dot(id), h("h3", {}, name), badge, tally, !state.read_only && tools(this.#class));
     fill(this.#examples, this.#more(), shown.map((one) => this.#example(one)), this.#waiting());
     fill(this.#unsaved, unsaved.length > 0 && this.#unsavedPhotos());
+    const finder = this.#find && examples > 0 && button("plain", "search", "Find more", () => this.#find(this.#class));
     this.#footer.classList.toggle("selecting", this.#selected.size > 0);
-    fill(this.#footer, !state.read_only && (this.#selected.size ? this.#selection() : [this.#adders, this.#advice()]));
+    fill(this.#footer, !state.read_only && (this.#selected.size ? this.#selection() : [this.#adders, finder, this.#advice()]));
   }
 
   /** Sentences that were not saved go back into the field. */
@@ -182,8 +185,8 @@ export class Card {
 
   async #teachFiles(files) {
     try {
-      const { inputs, notes } = await inputsOf(files);
-      changes.teach(this.#class, inputs, { notes });
+      const { inputs, ...remarks } = await inputsOf(files);
+      changes.teach(this.#class, inputs, remarks);
     } catch (error) {
       complain(error.message);
     }

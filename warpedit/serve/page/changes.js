@@ -3,7 +3,7 @@
 // Each request names the session that the page is showing, and the server refuses it if another tab or a command has
 // made a newer one. A change that can harm nobody's work is then sent again. Any other is left to the user.
 
-import { get, pageForm, post } from "./api.js";
+import { get, pageForm, plainly, post } from "./api.js";
 import { confirm } from "./dialogs.js";
 import { count } from "./dom.js";
 import { isText, withinLimits } from "./files.js";
@@ -196,13 +196,13 @@ export const goBack = ({ session, text }) =>
  * Files or sentences for a class. Those that the server does not get stay with the class, as unsaved.
  * `notes` name files that were left out already. With `move`, an input that another class holds is moved here.
  */
-export async function teach(target, inputs, { notes = [], move = false } = {}) {
-  if (!inputs.length) return reportSkips(notes);
+export async function teach(target, inputs, { notes = [], warnings = [], move = false } = {}) {
+  if (!inputs.length) return reportSkips(notes, warnings);
   pin(target);
   target.learning += inputs.length;
   announce();
   return change(async (send) => {
-    const tally = newTally(notes);
+    const tally = newTally(notes, warnings);
     let left = inputs;
     try {
       for (const part of withinLimits(inputs)) {
@@ -220,17 +220,17 @@ export async function teach(target, inputs, { notes = [], move = false } = {}) {
       target.unsaved = [...target.unsaved, ...left];
       target.learning -= inputs.length;
       announce();
-      reportSkips(tally.notes);
+      reportSkips(tally.notes, tally.warnings);
     }
     return newsOf(tally, target.name);
   });
 }
 
 /** Several classes at once, from a drop. `labelled` holds {label, input}. */
-export function teachMany(labelled, notes) {
-  if (!labelled.length) return reportSkips(notes);
+export function teachMany({ labelled, notes, warnings }) {
+  if (!labelled.length) return reportSkips(notes, warnings);
   return change(async (send) => {
-    const tally = newTally(notes);
+    const tally = newTally(notes, warnings);
     let first = 0;
     try {
       for (const part of withinLimits(labelled.map(({ input }) => input))) {
@@ -241,7 +241,7 @@ export function teachMany(labelled, notes) {
         first += part.length;
       }
     } finally {
-      reportSkips(tally.notes);
+      reportSkips(tally.notes, tally.warnings);
     }
     const names = [...new Set(labelled.map(({ label }) => label))].filter((name) => tally.classes.has(name));
     return newsOf(tally, names.length > 3 ? count(names.length, "class", "classes") : new Intl.ListFormat("en").format(names));
@@ -256,18 +256,32 @@ export const reject = (input) =>
     return `Learnt that this ${noun()} is none of these${keepEmptied(removed)}`;
   });
 
+/** Rows of the library that are, or are not, of a class. */
+export function answer(target, scan, rows, isYes) {
+  target.answering += 1;
+  return change(async (send) => {
+    const body = async () => ({ scan, rows, label: await handleOf(target), is_yes: isYes });
+    const reply = await send("page/library/answer", body).finally(() => (target.answering -= 1));
+    reportSkips(reply.refused.map(({ input, reason }) => `${input}: ${reason}`));
+    const answered = count(rows.length - reply.refused.length, noun());
+    const moved = reply.moved ? `, with ${reply.moved} from another class` : "";
+    return (isYes ? `Added ${answered} to ${target.name}${moved}` : `Said no to ${answered} for ${target.name}`) + keepEmptied(reply.removed);
+  });
+}
+
 const existsOnlyHere = (input) => isText(input) || input.isShot;
-const newTally = (notes) => ({ added: 0, moved: 0, repeats: 0, removed: [], classes: new Set(), notes: [...notes] });
+const newTally = (notes, warnings) => ({ added: 0, moved: 0, repeats: 0, removed: [], classes: new Set(), notes: [...notes], warnings: [...warnings] });
 
 function teachingForm(inputs, labels, options = {}) {
   return pageForm({ labels, texts: inputs.filter(isText), ...options }, inputs.filter((input) => !isText(input)));
 }
 
-function addUp(tally, part, { added, moved, refused, removed, ids }) {
+function addUp(tally, part, { added, moved, refused, removed, ids, warnings }) {
   const nameOf = (input) => (isText(input) ? `“${input.slice(0, 80)}”` : input.name);
   tally.added += added;
   tally.moved += moved;
   tally.repeats += part.length - added - moved - refused.length;
+  tally.warnings.push(...warnings.map(plainly));
   tally.removed.push(...removed);
   tally.notes.push(...refused.map(({ place, reason }) => `${nameOf(part[place])}: ${reason}`));
   Object.keys(ids).forEach((name) => tally.classes.add(name));
@@ -279,6 +293,7 @@ function newsOf({ added, moved, repeats, removed }, where) {
   return repeats ? `${where} already has ${repeats === 1 ? `this ${noun()}` : `these ${noun()}s`}` : null;
 }
 
-function reportSkips(notes) {
+function reportSkips(notes, warnings = []) {
+  if (warnings.length) complain([...new Set(warnings)].join("\n"));
   if (notes.length) complain(listing("Left out:", notes));
 }

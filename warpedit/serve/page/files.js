@@ -42,21 +42,23 @@ export function withinLimits(inputs) {
   return parts;
 }
 
-/** Resolves to {inputs, notes}: the photos or sentences in files that were given for one class, and what is left out. */
+/** Resolves to {inputs, notes, warnings}: the photos or sentences in files that were given for one class, and what is left out. */
 export async function inputsOf(files) {
   const { kept, notes } = await sendable(files, state.kind === "text" ? () => true : mayBePhoto);
   if (state.kind === "image") return { inputs: kept, notes };
   const inputs = [];
+  const warnings = [];
   for (const part of withinLimits(kept)) {
     const reply = await post("page/read", pageForm({ names: [], labelled: false }, part));
     reply.inputs.forEach(({ text }) => inputs.push(text));
     notes.push(...reply.notes.map(plainly));
+    warnings.push(...reply.warnings.map(plainly));
   }
-  return { inputs, notes };
+  return { inputs, notes, warnings };
 }
 
 /**
- * Resolves to {labelled: [{label, input}], notes}, as the command line would read these files in a folder.
+ * Resolves to {labelled: [{label, input}], notes, warnings}, as the command line would read these files in a folder.
  * The server is told the photos' names alone. It gets the other files whole, those nearest the top first, as far as they fit.
  */
 export async function classesOf(files) {
@@ -65,7 +67,7 @@ export async function classesOf(files) {
   const { kept, notes } = await sendable(others, () => true);
   const sent = new Set(withinLimits(kept)[0]);
   const named = files.filter((file) => !sent.has(file) && (hasPhotoSuffix(file) || kept.includes(file)));
-  if (!sent.size && !named.length) return { labelled: [], notes };
+  if (!sent.size && !named.length) return { labelled: [], notes, warnings: [] };
   const reply = await post("page/read", pageForm({ names: named.map(({ name }) => name), labelled: true }, sent));
   const unpacked = ({ name, data }) => new File([Uint8Array.from(atob(data), (byte) => byte.charCodeAt(0))], name);
   const found = reply.inputs.map((one) => ({ label: one.label, input: one.text ?? named[one.place] ?? unpacked(one) }));
@@ -74,6 +76,7 @@ export async function classesOf(files) {
   return {
     labelled: found.filter(({ input }) => isText(input) || usable.has(input)),
     notes: [...notes, ...reply.notes.map(plainly), ...photos.notes],
+    warnings: reply.warnings.map(plainly),
   };
 }
 

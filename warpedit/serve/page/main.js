@@ -4,6 +4,7 @@ import { problem, submitting } from "./dialogs.js";
 import { button, byId, fill, h } from "./dom.js";
 import { showDownload } from "./download.js";
 import { showHistory } from "./history.js";
+import { Library } from "./library.js";
 import { refresh, state, subscribe } from "./state.js";
 import { watch } from "./status.js";
 import { mountTeach } from "./teach.js";
@@ -27,11 +28,12 @@ function mountTools() {
   draw();
 }
 
-/** A narrow screen shows one column at a time. */
+/** A narrow screen shows one column at a time. A wide one has the classes and Try it side by side. */
 function showView(view) {
   document.body.dataset.view = view;
   const tab = (name, symbol, text) => button("bare", symbol, text, () => (showView(name), scrollTo(0, 0)), { "aria-pressed": name === view });
-  fill(byId("tabs"), tab("teach", "grid", "Classes"), tab("try", "spark", "Try it"));
+  fill(byId("tabs"), tab("teach", "grid", "Classes"), tab("try", "spark", "Try it"), library && tab("library", "search", "Library"));
+  library?.load();
 }
 
 function askToken() {
@@ -67,7 +69,8 @@ await connect();
 document.title = `${state.name} · warpedit`;
 byId("workspace").textContent = state.name;
 mountTools();
-mountTeach(byId("teach"));
+const library = state.library && new Library(byId("library"));
+mountTeach(byId("teach"), library && ((target) => (library.choose(target), showView("library"), scrollTo(0, 0))));
 mountTester(byId("try"));
 showView(state.read_only ? "try" : "teach");
 document.querySelector("main").hidden = false;

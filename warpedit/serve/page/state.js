@@ -24,7 +24,7 @@ export const noun = () => (state.kind === "text" ? "sentence" : "photo");
 export const isDraft = (target) => target.id === undefined;
 export const hasUnsaved = (target) => target.unsaved.length > 0 || target.typed.trim() !== "";
 
-const blank = (name) => ({ name, examples: 0, listed: 0, shown: [], learning: 0, unsaved: [], typed: "" });
+const blank = (name) => ({ name, examples: 0, listed: 0, shown: [], learning: 0, answering: 0, unsaved: [], typed: "" });
 const inUse = () => [...classes.values()].filter((target) => hasUnsaved(target) || target.learning);
 const draftsKey = () => `warpedit-drafts-${state.created}`;
 

@@ -18,7 +18,8 @@ const SEARCH_FROM = 8;
 const look = (changed = {}) => (Object.assign(view, changed), refresh().catch((error) => complain(error.message)));
 const showMore = (text, what) => button("plain", null, text, () => look({ [what]: view[what] + PAGE }));
 
-export function mountTeach(root) {
+/** `find` shows a class's matches in the library, if there is one. */
+export function mountTeach(root, find) {
   const cards = new WeakMap();
   const tally = h("span.tally");
   const list = h("div.stack");
@@ -57,7 +58,7 @@ export function mountTeach(root) {
   function draw() {
     const shown = [...state.cards.filter((target) => target.matches || hasUnsaved(target)), ...state.drafts];
     for (const target of shown) {
-      if (!cards.has(target)) cards.set(target, new Card(target));
+      if (!cards.has(target)) cards.set(target, new Card(target, find));
       cards.get(target).update();
     }
     const { totals, found } = state;
@@ -188,6 +189,5 @@ async function teachFolders(files) {
   if (state.kind === "image" && files.every((file) => file.type && mayBePhoto(file) && !file.name.includes("/"))) {
     return complain("Drop photos on their class, or drop folders here to make a class of each.");
   }
-  const { labelled, notes } = await whileBusy(() => classesOf(files));
-  changes.teachMany(labelled, notes);
+  changes.teachMany(await whileBusy(() => classesOf(files)));
 }
