@@ -8,7 +8,7 @@ import httpx
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.builders import new_editor, photos, tiny_timm
+from tests.builders import new_editor, photos, tiny_timm, write_folders
 from tests.encoders.text_builders import sentences, tiny_sentence_model
 from tests.serve.clients import Gate
 from warpedit import Editor
@@ -72,6 +72,14 @@ def serve(originals, tmp_path):
 @pytest.fixture
 def client(serve):
     return serve()
+
+
+@pytest.fixture
+def library(tmp_path):
+    """Twelve mugs among 36 other photos, under names that say which is which, and a damaged file."""
+    folder = write_folders(tmp_path / "library", photos(["mug", "nut", "oil", "pear"], 12, first=10))
+    (folder / "damaged.png").write_bytes(b"no photo")
+    return folder
 
 
 @pytest.fixture

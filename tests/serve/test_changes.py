@@ -3,6 +3,7 @@ import io
 import logging
 import shutil
 
+import pytest
 from PIL import Image
 
 from tests.builders import contents, photo, photos
@@ -151,3 +152,24 @@ def test_a_built_in_class_takes_examples_only_with_top_up(serve):
     assert "top_up" in refused(client.post("/add?move=true", **moving))
     assert ok(client.post("/add?move=true&top_up=true", **moving))["moved"] == 1
     assert counts(client.work)["carton"] == 1
+
+
+def test_inputs_are_rejected_listed_and_forgotten(client):
+    ok(client.post("/reject", content=png("oil")))
+    ok(client.post("/reject", data={"label": "apple"}, files=files("nut", 1)))
+    rejected = ok(client.get("/examples?rejected=true"))
+    assert [one["label"] for one in rejected] == [None, "apple"]
+    ok(client.post("/forget", json={"examples": [rejected[0]["id"]]}))
+    assert Editor.load(client.work).examples(rejected=True) == rejected[1:]
+
+
+@pytest.mark.parametrize("route", ["forget", "remove"])
+def test_what_is_erased_is_in_no_file_and_no_earlier_session(route, client):
+    [example] = ok(client.post("/add", data={"label": "mug"}, files={"files": ("private.png", png("mug"))}))["examples"]
+    arguments = {"forget": {"examples": [example["id"]]}, "remove": {"name": "mug"}}[route]
+    assert client.get(f"/page/thumbnails/{example['id']}").status_code == 200
+    assert ok(client.post(f"/{route}", json=arguments | {"erase": True}))["erased"] == 1
+    refused(client.get(f"/page/thumbnails/{example['id']}"), 404)
+    assert not [name for name, content in contents(client.work).items() if b"private.png" in content]
+    ok(client.post("/rollback", json={"session": 1}))
+    assert counts(client.work) == BEFORE

@@ -46,6 +46,7 @@ def test_the_same_command_starts_it_again_and_another_model_is_refused(cli, mode
     [
         ([], "--model facebook/dinov2-small"),
         (["--model", "./none", "--read-only"], "--read-only"),
+        (["--model", "./none", "--library", "./nowhere"], "No such folder or file: nowhere"),
         (["--host", "shop.example"], "WARPEDIT_TOKEN"),
     ],
 )

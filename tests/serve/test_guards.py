@@ -7,7 +7,20 @@ from tests.serve.clients import add, ok, png, refused, until
 from warpedit.errors import WarpeditError
 from warpedit.serve import guard, listening, service
 
-CHANGES = ["add", "remove", "rename", "forget", "move", "merge", "rollback", "calibrate"]
+CHANGES = [
+    "add",
+    "reject",
+    "remove",
+    "rename",
+    "forget",
+    "move",
+    "merge",
+    "rollback",
+    "calibrate",
+    "page/teach",
+    "page/reject",
+    "page/library/answer",
+]
 
 
 def test_only_its_own_page_may_use_it_from_a_browser(client):

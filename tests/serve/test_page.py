@@ -4,13 +4,15 @@ import errno
 import re
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.builders import photo, photos, write_folders
+from tests.builders import contents, photo, photos, write_folders
+from tests.encoders.text_builders import sentences
 from tests.serve.browsing import (
     asks_before_leaving,
     card,
@@ -452,3 +454,103 @@ def test_a_small_phone_reaches_the_shutter_and_the_camera_stops_when_it_is_left(
     assert page.evaluate("document.documentElement.scrollWidth") == width
     press(page, "Classes")
     until(lambda: page.evaluate("streams.length && streams.every((stream) => !stream.active)"))
+
+
+def test_every_mix_up_is_listed_with_the_photos_that_were_mistaken(serve, visit):
+    client = serve("empty")
+    for index, name in enumerate(["a", "b", "c", "d", "e", "f"]):
+        ok(client.post("/add", data={"label": name}, files=files("apple", 4, first=4 * index)))
+    confusions = ok(client.get("/confusions"))
+    assert 5 < len(confusions) <= 20
+    rows = visit(client).locator(".mixup")
+    expect(rows).to_contain_text([f"{one['label']} is taken for {one['taken_for']}" for one in confusions])
+    sources = {example["id"]: example["source"] for example in ok(client.get("/examples"))}
+    for row, confusion in zip(rows.all(), confusions, strict=True):
+        expect(row.locator("img[src^=blob]")).to_have_count(confusion["count"])
+        titles = [example.get_attribute("title") for example in row.locator(".example").all()]
+        assert titles == [sources[example] for example in confusion["examples"]]
+
+
+def test_none_of_these_is_kept_and_can_be_taken_back(serve, visit):
+    client = serve("empty")
+    for name in ("apple", "bread"):
+        ok(add(client, name))
+    page = visit(client)
+    choose(page.get_by_role("region", name="Try it"), "Photo", png("apple", 0))
+    expect(page.locator(".verdict strong")).to_have_text("apple")
+    press(page, "None of these")
+    told(page, "none of these")
+    expect(page.locator(".verdict strong")).to_have_text("Unknown")
+    assert counts(client.work) == {"apple": 4, "bread": 5}
+    page.get_by_text("1 photo that you said no to").click()
+    expect(page.locator(".rejected img[src^=blob]")).to_have_count(1)
+    press(page, "Take back")
+    told(page, "Took back")
+    assert Editor.load(client.work).examples(rejected=True) == []
+
+
+def test_from_five_photos_and_a_library_to_a_reviewed_class(serve, visit, library):
+    before = contents(library)
+    client = serve("empty", library=library)
+    page = visit(client)
+    keys, tiles = page.keyboard, page.get_by_role("group", name="Matches").get_by_role("button")
+    summary = page.locator(".ordering").get_by_role("status")
+
+    def names():
+        return [tile.get_attribute("aria-label") for tile in tiles.all()]
+
+    choose(new_class(page, "mug"), "Add photos", *(png("mug", index) for index in range(5)))
+    press(card(page, "mug"), "Find more")
+    expect(tiles.locator("img[src^=blob]")).to_have_count(48)
+    expect(page.get_by_role("region", name="Library")).to_contain_text("1 file could not be read")
+    assert {Path(name).parent.name for name in names()[:8]} == {"mug"}
+
+    confirmed = names()[:4]
+    tiles.nth(0).click()
+    tiles.nth(3).click(modifiers=["Shift"])
+    press(page, "Yes, mug")
+    expect(summary).to_contain_text("9 yes, 0 no")
+    assert len(names()) == 44
+    assert not set(confirmed) & set(names())
+
+    refused = names()[-3:]
+    for key in ("End", "Shift+ArrowLeft", "Shift+ArrowLeft", "n"):
+        keys.press(key)
+    expect(summary).to_contain_text("9 yes, 3 no")
+    confirmed += names()[:1]
+    keys.press("Home")
+    keys.press("y")
+    expect(summary).to_contain_text("10 yes, 3 no")
+
+    editor = Editor.load(client.work)
+    assert {example["source"] for example in editor.examples()[5:]} == {str(library / name) for name in confirmed}
+    rejected = {(one["source"], one["label"]) for one in editor.examples(rejected=True)}
+    assert rejected == {(str(library / name), "mug") for name in refused}
+    ranking = editor.find(library, label="mug", top=None, answered=False)
+    assert [str(library / name) for name in names()] == [one["input"] for one in ranking]
+    assert [Path(one["input"]).parent.name for one in ranking if one["match"]] == ["mug"] * 7
+
+    keys.press("Control+z")
+    expect(summary).to_contain_text("9 yes, 3 no")
+    press(page, "Worth asking")
+    expect(summary).to_contain_text("teach it most")
+    questions = Editor.load(client.work).review(library, label="mug", count=60)
+    assert [str(library / name) for name in names()] == [one["input"] for one in questions]
+    assert contents(library) == before
+
+    photo("mug", 50).save(library / "new.png")
+    press(page, "Look for new files")
+    expect(page.locator("#library .tally")).to_have_text("49 photos in library")
+
+
+def test_a_library_of_sentences_on_a_phone(serve, visit, tmp_path):
+    unlabelled = [MARKUP, *(f"{one} today" for held in sentences(["refund", "food"]).values() for one in held)]
+    (tmp_path / "messages.txt").write_text("\n".join(unlabelled))
+    client = serve("text", library=tmp_path / "messages.txt")
+    page = visit(client, viewport={"width": 320, "height": 568}, has_touch=True, is_mobile=True)
+    press(page, "Library")
+    press(page, MARKUP)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    press(page, "No")
+    told(page, "Said no to 1 sentence for refund")
+    assert [one["source"] for one in Editor.load(client.work).examples(rejected=True)] == [MARKUP]

@@ -49,7 +49,7 @@ class ServedLibrary:
                 return reading.result()
 
     def read(self, editor: Editor, *, rescan: bool = False) -> None:
-        """Begin to read the library, unless that is under way. Only `rescan` looks for files that have changed since the last reading."""
+        """Begin to read the library, unless that is under way. Only `rescan` looks for new and changed files."""
         if self._reading is not None and not self._reading.done():
             return
         self._reader = editor

@@ -46,7 +46,7 @@ export class Library {
 
   choose(target) {
     this.#class = target;
-    pin(target);
+    if (target) pin(target);
     this.#restart();
   }
 
