@@ -487,6 +487,9 @@ def test_none_of_these_is_kept_and_can_be_taken_back(serve, visit):
     press(page, "Take back")
     told(page, "Took back")
     assert Editor.load(client.work).examples(rejected=True) == []
+    press(page, "History")
+    steps = page.locator(".timeline strong")
+    expect(steps).to_contain_text(["Took back the no to 1 photo", "Said “none of these” to 1 photo"])
 
 
 def test_from_five_photos_and_a_library_to_a_reviewed_class(serve, visit, library):

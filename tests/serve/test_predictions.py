@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import timm
+import torch
 from huggingface_hub import InferenceClient
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -85,8 +86,34 @@ def test_inference_client(client, hub):
     [wanted] = Editor.load(client.work).predict([photo("cheese", 50)])
     assert ranks(inference.image_classification(png("cheese", 50))) == pytest.approx(ranks(wanted["top"]), abs=1e-5)
     assert [one.label for one in inference.image_classification(png("cheese", 50), top_k=1)] == [wanted["label"]]
-    sigmoid = {"inputs": "", "parameters": {"function_to_apply": "sigmoid"}}
-    assert "softmax" in refused(client.post("/", json=sigmoid), 422)
+
+
+def test_every_function_to_apply_gives_what_the_stock_export_would(client, tmp_path, hub):
+    ok(client.post("/calibrate"))
+    ok(client.post("/remove", json={"name": "apple"}))  # ids are no longer columns
+    editor = Editor.load(client.work)
+    editor.export(tmp_path / "model")
+    model = timm.create_model(f"local-dir:{tmp_path / 'model'}", pretrained=True).eval()
+    with torch.no_grad():
+        logits = model.get_classifier()(torch.from_numpy(editor.embed([photo("cheese", 50)])))[0]
+    inference = InferenceClient(model=client.url, token="hf_dummy")
+    for function, scores in {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(0)}.items():
+        found = inference.image_classification(png("cheese", 50), function_to_apply=function)
+        assert [one.label for one in found] == ["cheese", "bread"]
+        assert ranks(found) == pytest.approx(dict(zip(["bread", "cheese"], scores.tolist(), strict=True)), abs=1e-3)
+    assert "softmax" in refused(client.post("/", json={"inputs": "", "parameters": {"function_to_apply": "x"}}), 422)
+
+
+def test_the_frames_of_one_request_share_a_scale(client, tmp_path):
+    pixels = np.asarray(photo("apple").convert("L"), np.uint16)
+    frames = [encoded(Image.fromarray(pixels * gain)) for gain in (1, 250)]
+    for index, frame in enumerate(frames):
+        (tmp_path / f"{index}.png").write_bytes(frame)
+    editor = Editor.load(client.work)
+    wanted = editor.predict([tmp_path / "0.png", tmp_path / "1.png"])[0]["familiarity"]
+    assert wanted != pytest.approx(editor.predict([frames[0]])[0]["familiarity"], rel=1e-3)
+    answers = ok(client.post("/predict", files=[("files", ("frame.png", frame)) for frame in frames]))
+    assert answers[0]["familiarity"] == pytest.approx(wanted, rel=1e-3)
 
 
 def test_waiting_requests_share_a_batch_and_each_gets_its_own_answer(client, gate, background):

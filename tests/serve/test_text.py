@@ -28,6 +28,14 @@ def test_every_way_of_sending_a_sentence_gets_the_editors_answer(client, hub):
     assert [len(ranks) for ranks in ok(client.post("/", json={"inputs": [sentence] * 3}))] == [2, 2, 2]
 
 
+def test_the_protocols_options_and_truncation_are_taken(client):
+    long = "where is my refund " * 200
+    [wanted] = Editor.load(client.work).predict([long])
+    parameters = {"truncation": True, "padding": True, "function_to_apply": "softmax", "top_k": 1}
+    body = {"inputs": long, "parameters": parameters, "options": {"wait_for_model": True, "use_cache": False}}
+    assert ok(client.post("/", json=body)) == [[{"label": wanted["label"], "score": pytest.approx(wanted["score"])}]]
+
+
 def test_sentences_are_kept_as_written(client):
     odd = ["null", "007", str(client.work / "warpedit.json")]
     report = ok(client.post("/add", json={"label": "NA", "inputs": odd}))

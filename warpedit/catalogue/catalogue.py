@@ -152,10 +152,14 @@ class Catalogue:
 
     def probabilities(self, vectors: Any) -> np.ndarray:
         """The scores (count, classes) of vectors (count, width), with the columns in the order of `classes`."""
+        return softmax(self.logits(vectors), axis=1)
+
+    def logits(self, vectors: Any) -> np.ndarray:
+        """As `probabilities`, before the softmax. They are what a stock export gives."""
         classifier = self._state.classifier
         readout = classifier.tempered
         exact = replace(readout, weight=readout.weight.astype(np.float64))  # so that batching does not show
-        return softmax(exact(as_views(vectors, classifier.width)[:, 0]).astype(np.float64), axis=1)
+        return exact(as_views(vectors, classifier.width)[:, 0]).astype(np.float64)
 
     def calibrate(
         self, vectors: Any = None, labels: Any = None, reject_rate: float = 0.05, *, negatives: Any = None

@@ -17,8 +17,14 @@ USUAL_REJECT_RATE = 0.05
 UNKNOWN_LEVELS = {"Never": 0, "Seldom": 0.01, "Normal": USUAL_REJECT_RATE, "Readily": 0.15}
 
 _ID_LENGTH = 12
-_PAGE_VERBS = {"Forgot": "Deleted", "Rejected": "Said no to"}
-_COUNTING = ("forget", "move", "reject")  # actions whose summaries count examples
+# How the log's summaries begin, and what the page says instead.
+_REWORDINGS = {
+    r"Forgot (\d+) negative(s?)$": r"Took back the no to \1 {noun}\2",
+    r"Forgot (\d+) example": r"Deleted \1 {noun}",
+    r"Moved (\d+) example": r"Moved \1 {noun}",
+    r"Rejected (\d+) input(s?) as of no class$": r"Said “none of these” to \1 {noun}\2",
+    r"Rejected (\d+) input(s?) as not ": r"Said no to \1 {noun}\2 for ",
+}
 
 
 def example_id(item: Item) -> str:
@@ -150,6 +156,7 @@ def _in_plain_words(entry: Mapping[str, Any], noun: str) -> str:
         rate = entry["calibration"]["reject_rate"]
         level = next((name for name, its_rate in UNKNOWN_LEVELS.items() if its_rate == rate), f"{100 * rate:g}%")
         return f"Set “unknown” to {level}"
-    verb, _, rest = entry["summary"].partition(" ")
-    rest = re.sub(r"^([\d,]+) (example|input|negative)", rf"\1 {noun}", rest) if entry["action"] in _COUNTING else rest
-    return f"{_PAGE_VERBS.get(verb, verb)} {rest}"
+    text = entry["summary"]
+    for beginning, wording in _REWORDINGS.items():
+        text = re.sub(f"^{beginning}", wording.format(noun=noun), text)
+    return text

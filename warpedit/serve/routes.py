@@ -4,11 +4,11 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import IO, Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from scipy.special import expit
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, StreamingResponse
 
@@ -22,6 +22,7 @@ from warpedit.serve.replies import Reply
 from warpedit.serve.schemas import MAX_NEAREST, Answer, Inference, Inputs, Parameters, Score, Unreadable, body_of_inputs
 from warpedit.serve.service import Library, Served, Service, admit_change
 from warpedit.serve.teaching import names_builtin
+from warpedit.store.disk import scratch_folder
 
 SESSION_HEADER = "Warpedit-Session"
 
@@ -58,7 +59,12 @@ async def infer(request: Request, service: Served) -> Reply:
         editor = current.editor
         async with uploads.read(request, editor.kind, Inference) as upload:
             parameters = getattr(upload.json, "parameters", None) or Parameters()
-            answers = await service.batcher.predict(editor, upload.inputs, parameters.top_k or MAX_CLASSES, 0)
+            top = parameters.top_k or MAX_CLASSES
+            if parameters.function_to_apply in (None, "softmax"):
+                answers = await service.batcher.predict(editor, upload.inputs, top, 0)
+            else:
+                job = partial(_scored_otherwise, editor, upload.inputs, top, parameters.function_to_apply)
+                answers = await service.predictions.run(job)
     _refuse_unreadable(answers)
     service.metrics.count_answers(answers)
     ranks = [[{"label": one["label"], "score": one["score"]} for one in answer["top"]] for answer in answers]
@@ -250,6 +256,19 @@ def _add(label: str, inputs: list[Item], move: bool, top_up: bool, editor: Edito
     return report | {"moved": len(strays), "session": report["session"] or moved_in}
 
 
+def _scored_otherwise(editor: Editor, inputs: list[Item], top: int, function: str) -> list[Any]:
+    """Predictions whose ranked scores are the logits, or with the `function` "sigmoid" the sigmoid of each."""
+    catalogue = editor.catalogue()
+    vectors = editor.embed(inputs)
+    answers = catalogue.predict(vectors, top=top)
+    logits = catalogue.logits(vectors)
+    columns = {entry["id"]: column for column, entry in enumerate(catalogue.classes())}
+    for answer, scores in zip(answers, expit(logits) if function == "sigmoid" else logits, strict=True):
+        for ranked in answer["top"]:
+            ranked["score"] = float(scores[columns[ranked["id"]]])
+    return answers
+
+
 def _refuse_unreadable(answers: list[dict]) -> None:
     if faults := [f"{answer['input']:.100}: {answer['error']}" for answer in answers if "error" in answer]:
         raise WarpeditError(f"{len(faults)} input(s) cannot be read:{listing(faults, most=20)}")
@@ -257,8 +276,8 @@ def _refuse_unreadable(answers: list[dict]) -> None:
 
 def _zipped(editor: Editor, format: str, int8: bool) -> IO[bytes]:
     """In a file with no name, which goes when it is closed, however the download ends."""
-    with tempfile.TemporaryDirectory(prefix="warpedit-") as scratch:
-        out = Path(scratch) / "model"
+    with scratch_folder() as scratch:
+        out = scratch / "model"
         editor.export(out, format=format, int8=int8)
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with zipfile.ZipFile(file, "w") as archive:  # weights hardly compress

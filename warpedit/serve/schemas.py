@@ -75,7 +75,9 @@ class RejectedInputs(Inputs):
 
 class Parameters(Arguments):
     top_k: int | None = Field(default=5, ge=1, description="How many classes to rank; null ranks them all.")
-    function_to_apply: Literal["softmax"] | None = None
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = Field(
+        default=None, description="What turns the logits into scores. The default is softmax."
+    )
     truncation: bool | Literal["longest_first", "only_first"] | None = Field(
         default=None, description="A sentence is always cut to the length that the model reads."
     )

@@ -86,9 +86,9 @@ class LiveWorkspace:
                 raise HTTPException(409, f"{cause} Nothing was changed. Look at what is new, and try again.")
             editor = copy.copy(self._published.editor)
             result = edit(editor)
-            changed = Overview(editor)
             with self._publishing:
                 editor.save(self.work)
+                changed = Overview(editor)
                 self.thumbnails.keep(inputs, changed)
                 self._publish(changed, self._stamp())
         return result

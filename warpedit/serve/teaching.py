@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -71,7 +71,7 @@ def teach(editor: Editor, batch: Batch, *, move: bool, top_up: bool) -> dict[str
         if fresh:
             editor.add(Items(fresh), top_up=top_up)
     if fresh and before.awaits_unknown:
-        _switch_unknown_on(editor)
+        editor.calibrate(reject_rate=USUAL_REJECT_RATE)
     after = Overview(editor)
     return {
         **_outcome(before, after, refused),
@@ -90,8 +90,8 @@ def reject(editor: Editor, batch: Batch, label: str | None) -> dict[str, Any]:
         editor.forget(mistaken)
     if batch.items:
         editor.reject(batch.items, label=label)
-    if label is None and batch.items and before.awaits_unknown:
-        _switch_unknown_on(editor)
+    if label is None and batch.items and before.awaits_unknown and editor.classes():
+        editor.calibrate(reject_rate=USUAL_REJECT_RATE)
     return _outcome(before, Overview(editor), batch.refused)
 
 
@@ -128,11 +128,6 @@ class _Collector(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread == self._thread and record.name.startswith(("warpedit.data", "warpedit.encoders")):
             self.messages.append(record.getMessage())
-
-
-def _switch_unknown_on(editor: Editor) -> None:
-    with suppress(WarpeditError):  # there are too few examples so far
-        editor.calibrate(reject_rate=USUAL_REJECT_RATE)
 
 
 def _outcome(before: Overview, after: Overview, refused: dict[int, str]) -> dict[str, Any]:

@@ -4,18 +4,19 @@ import base64
 import io
 from collections.abc import AsyncIterator, Iterable, Sized
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PureWindowsPath
 from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from warpedit.data.items import Item
+from warpedit.data.items import Item, SharedDepth
 from warpedit.data.sources import read_items
 from warpedit.errors import WarpeditError
 from warpedit.limits import MAX_NAME_LENGTH
@@ -38,7 +39,8 @@ async def read(request: Request, kind: str, json: type[Inputs]) -> AsyncIterator
     if media == "multipart/form-data":
         form = await _form(request)
         try:
-            yield _from_form(form, kind, json)
+            parse = partial(_from_form, form, kind, json)
+            yield await run_in_threadpool(parse) if kind == "text" else parse()  # a table may take long to read
         finally:
             await form.close()
         return
@@ -71,7 +73,7 @@ async def read_page_form(request: Request, json: type[Given]) -> AsyncIterator[t
             given = json.model_validate_json(_content(arguments))
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from error
-        yield given, [Item(file.filename or "photo", partial(_content, file)) for file in files]
+        yield given, _on_one_scale([Item(file.filename or "photo", partial(_content, file)) for file in files])
     finally:
         await form.close()
 
@@ -115,12 +117,13 @@ def _from_form(form: FormData, kind: str, json: type[Inputs]) -> Upload:
         if kind == "image":
             inputs.append(Item(name, partial(_content, value)))
         else:
-            inputs += read_items([named_file(name, _content(value))], kind=kind, labelled=False).items
-            _check_count(inputs)
+            lines = read_items([named_file(name, _content(value))], kind=kind, labelled=False).items
+            _check_count([*inputs, *lines])
+            inputs += [_sentence(len(inputs) + index, line.fetch()) for index, line in enumerate(lines)]
     if len(labels) > 1 or (json is LabelledInputs and not labels):
         raise WarpeditError(f"The form needs one label, the class's name, and has {len(labels)}.")
     _check_count(inputs)
-    return Upload(inputs, labels[0] if labels else None)
+    return Upload(_on_one_scale(inputs), labels[0] if labels else None)
 
 
 def _from_json(body: bytes, kind: str, json: type[Inputs]) -> Upload:
@@ -136,8 +139,14 @@ def _from_json(body: bytes, kind: str, json: type[Inputs]) -> Upload:
     if kind == "text":
         inputs = sentences(values)
     else:
-        inputs = [_photo(index, _base64(index, value)) for index, value in enumerate(values)]
+        inputs = _on_one_scale([_photo(index, _base64(index, value)) for index, value in enumerate(values)])
     return Upload(inputs, getattr(given, "label", None), given)
+
+
+def _on_one_scale(inputs: list[Item]) -> list[Item]:
+    """The 16-bit frames of one request share a scale, as those of one folder do."""
+    depth = SharedDepth(inputs.copy)
+    return [replace(item, depth=depth) if item.kind == "image" else item for item in inputs]
 
 
 def _base64(index: int, value: str) -> bytes:

@@ -20,7 +20,7 @@ export function unknownControl() {
     fill(levels, Object.entries(state.unknown.levels).map(level));
     if (calibration?.stale) note.textContent = "The model has changed since this was set. Choose a level again.";
     else if (rate) note.textContent = `About ${percent(rate)} of ${noun()}s of your own classes get it too.`;
-    else if (awaited) note.textContent = `Unless you choose, Normal comes on once there are enough ${noun()}s.`;
+    else if (awaited) note.textContent = `Unless you choose, Normal comes on with the next ${noun()} you add.`;
     else note.textContent = `Every ${noun()} gets the closest class, however unlike it.`;
   }
 
