@@ -381,6 +381,18 @@ def test_a_typed_name_is_taken_whole_and_an_emptied_class_stays(client, visit):
     )
 
 
+def test_another_form_of_a_name_is_that_class_and_a_look_alike_is_named(client, visit, folders):
+    page = visit(client)
+    new_class(page, "apple.")
+    expect(page.get_by_role("article").get_by_role("heading")).to_have_text(["apple", "bread", "cheese"])
+    root = folders("more", ["bread", "Apples"], 2, first=20)
+    (root / "bread").rename(root / "bread,")
+    drop(page.locator(".creator"), root)
+    told(page, "Added 4 photos")
+    complaint(page).to_contain_text("'Apples' becomes a new class, separate from 'apple'")
+    assert counts(client.work) == {"apple": 6, "bread": 8, "cheese": 6, "Apples": 2}
+
+
 def test_built_in_classes_are_offered_as_such_and_learn(serve, visit):
     client = serve("imagenet")
     page, before = visit(client), counts(client.work)

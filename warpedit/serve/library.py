@@ -6,19 +6,21 @@ import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fastapi import HTTPException
 
+from warpedit.editing.finding import InputLibrary
 from warpedit.editor import Editor
 from warpedit.serve.workers import Worker
+
+_LARGE = 1000
 
 
 @dataclass(frozen=True)
 class Scan:
     """One reading of the library. `name` changes whenever a row would mean another input."""
 
-    library: Any  # from Editor.library
+    library: InputLibrary
     name: str
 
 
@@ -56,7 +58,7 @@ class ServedLibrary:
         self._reading = asyncio.create_task(self.worker.run(partial(self._read, editor, rescan)))
         self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())  # `scan_for` reports it
 
-    def with_rows(self, scan: str, rows: list[int]) -> Any:
+    def with_rows(self, scan: str, rows: list[int]) -> InputLibrary:
         """The library, if the page's `rows` still mean what they did in the scan of that name."""
         if self._scan is None or self._scan.name != scan or max(rows) >= len(self._scan.library):
             raise HTTPException(404, "The library has changed since that was shown. Look at it again.")
@@ -67,5 +69,7 @@ class ServedLibrary:
         library = editor.library(earlier.library if earlier else self.source)
         if earlier is not None and library is earlier.library:
             return earlier
+        if len(library) >= _LARGE:
+            _ = library.space  # now, and not while the user waits for the first ranking
         self._scan = Scan(library, hashlib.sha256(json.dumps(library.inputs).encode()).hexdigest()[:16])
         return self._scan

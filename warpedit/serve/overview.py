@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from warpedit.data.items import NOUNS, Item
 from warpedit.editor import Editor
+from warpedit.spelling import plain_form
 
 T = TypeVar("T")
 
@@ -128,16 +129,29 @@ class Overview:
         return steps
 
     def named(self, name: str) -> list[dict[str, Any]]:
-        """The classes that go by `name`. A built-in one such as "ant, emmet" goes by each of its synonyms."""
+        """The classes that go by `name`, in any form. A built-in one such as "ant, emmet" goes by each synonym."""
         if name in self.by_handle:
             return [self.by_handle[name]]
-        entries = self.classes.values()
-        return [one for one in entries if name == one["name"] or (one["builtin"] and name in one["name"].split(", "))]
+        return self._by_plain_name.get(plain_form(name), [])
+
+    def only(self, name: str) -> dict[str, Any] | None:
+        """The class that goes by `name`, unless there are several."""
+        entries = self.named(name)
+        return entries[0] if len(entries) == 1 else None
 
     def search(self, text: str) -> list[dict[str, Any]]:
         """The classes whose names hold every word of `text`, whatever their case, accents and separators."""
         words = _folded(text).split()
         return [entry for name, entry in self._folded_names if all(word in name for word in words)]
+
+    @_once
+    def _by_plain_name(self) -> dict[str, list[dict[str, Any]]]:
+        found = defaultdict(list)
+        for entry in self.classes.values():
+            synonyms = entry["name"].split(", ") if entry["builtin"] else []
+            for name in {plain_form(one) for one in [entry["name"], *synonyms]}:
+                found[name].append(entry)
+        return dict(found)
 
     @_once
     def _folded_names(self) -> list[tuple[str, dict[str, Any]]]:

@@ -71,7 +71,7 @@ def state(
     builtin = [entry for entry in found if not entry["examples"]]
     wanted = {entry["id"] for entry in taught[:count]}
     wanted.update(class_id for class_id in pinned if class_id in overview.classes)
-    namesakes = {name: entries[0]["id"] for name in named if len(entries := overview.named(name)) == 1}
+    namesakes = {name: entry["id"] for name in named if (entry := overview.only(name))}
     wanted.update(namesakes.values())
     matching = {entry["id"] for entry in found}
     shown_counts = dict(map(int, one.split(":")) for one in opened)

@@ -12,6 +12,9 @@ from warpedit.editor import Editor
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.serve.overview import USUAL_REJECT_RATE, Overview, example_id
+from warpedit.spelling import plain_form
+
+_INPUT_LOGGERS = ("warpedit.data", "warpedit.encoders", "warpedit.catalogue.classes")
 
 
 @dataclass
@@ -53,7 +56,8 @@ def teach(editor: Editor, batch: Batch, *, move: bool, top_up: bool) -> dict[str
     fresh: list[Item] = []
     strays: list[Item] = []
     for place, item in batch.readable.items():
-        name = before.by_handle.get(item.label or "", {}).get("name", item.label)
+        known = before.only(item.label or "")
+        name = known["name"] if known else plain_form(item.label or "")
         holder = holders.get(example_id(item))
         if item.label in clashes:
             refused[place] = f"“{name}” is the name of a built-in class. Choose that class, or another name"
@@ -78,7 +82,7 @@ def teach(editor: Editor, batch: Batch, *, move: bool, top_up: bool) -> dict[str
         "added": len(fresh),
         "moved": len(strays),
         "warnings": warnings,
-        "ids": {label: after.by_handle[label]["id"] for label in _labels(batch.items) if label in after.by_handle},
+        "ids": {label: entry["id"] for label in _labels(batch.items) if (entry := after.only(label))},
     }
 
 
@@ -97,8 +101,8 @@ def reject(editor: Editor, batch: Batch, label: str | None) -> dict[str, Any]:
 
 def names_builtin(overview: Overview, name: str) -> bool:
     """Whether the editor takes `name` for a built-in class that has no examples. They have synonyms too."""
-    if name in overview.by_handle:
-        return overview.by_handle[name]["examples"] == 0
+    if entry := overview.only(name):
+        return entry["examples"] == 0
     if not any(entry["builtin"] for entry in overview.classes.values()):
         return False
     try:
@@ -126,7 +130,7 @@ class _Collector(logging.Handler):
         self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread and record.name.startswith(("warpedit.data", "warpedit.encoders")):
+        if record.thread == self._thread and record.name.startswith(_INPUT_LOGGERS):
             self.messages.append(record.getMessage())
 
 

@@ -119,7 +119,7 @@ def _from_form(form: FormData, kind: str, json: type[Inputs]) -> Upload:
         else:
             lines = read_items([named_file(name, _content(value))], kind=kind, labelled=False).items
             _check_count([*inputs, *lines])
-            inputs += [_sentence(len(inputs) + index, line.fetch()) for index, line in enumerate(lines)]
+            inputs += map(_named_by_itself, lines)
     if len(labels) > 1 or (json is LabelledInputs and not labels):
         raise WarpeditError(f"The form needs one label, the class's name, and has {len(labels)}.")
     _check_count(inputs)
@@ -175,6 +175,14 @@ def _photo(index: int, data: bytes) -> Item:
 
 def _sentence(index: int, text: str) -> Item:
     return Item(text if text.strip() else f"sentence {index}", lambda: text, kind="text")
+
+
+def _named_by_itself(line: Item) -> Item:
+    """An answer quotes its sentence. An error names the line."""
+    try:
+        return replace(line, origin=line.open())
+    except WarpeditError:
+        return line
 
 
 def _check_count(inputs: Sized) -> None:

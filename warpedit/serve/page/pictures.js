@@ -6,14 +6,22 @@ import { icon } from "./icons.js";
 import { announce, state } from "./state.js";
 
 const MOST_KEPT = 2000;
+const MOST_AT_ONCE = 4; // of a browser's six connections, so that a change never waits behind pictures
 
 const fetched = new Map(); // from a thumbnail's path to {ready, address}, the least recently used first
 const previews = new WeakMap();
+const queues = Array(MOST_AT_ONCE).fill(Promise.resolve());
+
+function inTurn(work) {
+  const done = queues.shift().then(work);
+  queues.push(done.catch(() => {}));
+  return done;
+}
 
 /** The picture at `path`, or the file's name where the server has none. */
 export function thumbnail(path, name) {
   const entry = fetched.get(path) ?? {};
-  entry.ready ??= request(path).then(async (response) => (entry.address = URL.createObjectURL(await response.blob())));
+  entry.ready ??= inTurn(async () => (entry.address = URL.createObjectURL(await (await request(path)).blob())));
   fetched.delete(path);
   fetched.set(path, entry);
   if (fetched.size > MOST_KEPT) {
