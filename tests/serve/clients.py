@@ -20,11 +20,11 @@ def png(name, index=0):
     return encoded(photo(name, index))
 
 
-def sideways(image):
+def sideways(image, format="PNG"):
     """As a phone saves it: turned, with a tag that says so."""
     exif = Image.Exif()
     exif[0x0112], exif[0x010F] = 6, "Maker of cameras"
-    return encoded(image.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    return encoded(image.transpose(Image.Transpose.ROTATE_90), format, exif=exif)
 
 
 def files(name, count=5, first=0):

@@ -118,8 +118,9 @@ def test_a_lost_workspace_is_reported_while_predictions_go_on(client):
     assert ok(client.get("/health"))["status"] == "ok"
 
 
-def test_a_thumbnail_is_small_upright_and_bare(client):
-    sent = {"files": ("C:\\Users\\me\\mug.png", sideways(photo("mug", size=(1024, 512))))}
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_a_thumbnail_is_small_upright_and_bare(format, client):
+    sent = {"files": ("C:\\Users\\me\\mug.png", sideways(photo("mug", size=(1024, 512)), format))}
     [example] = ok(client.post("/add", data={"label": "mug"}, files=sent))["examples"]
     assert example["source"] == "mug.png"
     data = client.get(f"/page/thumbnails/{example['id']}").content

@@ -220,7 +220,7 @@ def library_thumbnail(library: Library, scan: str, row: Annotated[int, Path(ge=0
     item = library.with_rows(scan, [row]).items[row]
     if item.kind != "image":
         raise HTTPException(404, "A sentence has no thumbnail.")
-    return Response(thumbnail(item.open()), media_type="image/jpeg")
+    return Response(thumbnail(item), media_type="image/jpeg")
 
 
 @router.get("/page/thumbnails/{example}")

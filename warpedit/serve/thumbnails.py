@@ -2,11 +2,14 @@
 
 import io
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
+from warpedit.data.images import open_image
 from warpedit.data.items import Item
 from warpedit.errors import WarpeditError
 from warpedit.serve.overview import Overview, example_id
@@ -33,15 +36,28 @@ class Thumbnails:
                 continue
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                write_atomically(self.path(example), thumbnail(item.open()), sync=False)
+                write_atomically(self.path(example), thumbnail(item), sync=False)
             except (OSError, WarpeditError) as error:
                 logger.warning("The thumbnail of %s was not written: %s", item.origin, error)
 
 
-def thumbnail(photo: Image.Image) -> bytes:
-    small = photo.copy()
+def thumbnail(item: Item) -> bytes:
+    """An upright JPEG of a photo that has been read before."""
+    small = _opened_small(item).copy()
     small.thumbnail((_SIDE, _SIDE))
     small.info = {}  # no place, time or comment
     file = io.BytesIO()
     small.save(file, "JPEG", quality=85)
     return file.getvalue()
+
+
+def _opened_small(item: Item) -> Image.Image:
+    """A JPEG is decoded at a fraction of its size, which is several times as fast."""
+    source = item.fetch()
+    if isinstance(source, (str, os.PathLike, bytes)):
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["JPEG"]) as photo:
+            photo.draft(None, (_SIDE, _SIDE))
+            photo.load()
+            return open_image(photo, quiet=True)
+    return item.open()
