@@ -446,7 +446,8 @@ def test_never_stays_never(serve, visit):
 
 
 @pytest.mark.parametrize(("width", "height"), [(320, 568), (568, 320), (844, 390)])
-def test_a_small_phone_reaches_the_shutter_and_the_camera_stops_when_it_is_left(width, height, client, visit):
+def test_a_small_phone_reaches_everything_and_the_camera_stops_when_it_is_left(width, height, serve, visit, library):
+    client = serve(library=library)
     counting = """
         const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
         window.streams = [];
@@ -456,6 +457,8 @@ def test_a_small_phone_reaches_the_shutter_and_the_camera_stops_when_it_is_left(
     page = visit(client, script=counting, permissions=["camera"], **phone)
     card(page, "apple").locator(".example").first.click()
     assert page.evaluate("document.documentElement.scrollWidth") == width
+    for one_line in card(page, "cheese").locator("h3, footer button span").all():
+        assert one_line.bounding_box()["height"] < 30
     press(card(page, "bread"), "Camera")
     for name in ("Take a photo", "Add photos", "Close"):
         expect(page.get_by_role("dialog").get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
@@ -466,6 +469,13 @@ def test_a_small_phone_reaches_the_shutter_and_the_camera_stops_when_it_is_left(
     assert page.evaluate("document.documentElement.scrollWidth") == width
     press(page, "Classes")
     until(lambda: page.evaluate("streams.length && streams.every((stream) => !stream.active)"))
+
+    press(page, "Library")
+    page.locator(".matches button").first.click()
+    for answer in page.locator(".answering button").all():
+        expect(answer).to_be_in_viewport(ratio=1)
+    assert page.locator(".answering").bounding_box()["height"] < 64
+    assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 def test_every_mix_up_is_listed_with_the_photos_that_were_mistaken(serve, visit):

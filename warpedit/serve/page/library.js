@@ -176,7 +176,7 @@ export class Library {
       h(`button.${look}`, { "data-key": key, "aria-keyshortcuts": key, onclick: () => this.#answer(isYes) }, icon(symbol), h("span", {}, text), h("kbd.pointer", { "aria-hidden": true }, key));
     const acting = size > 0 && [
       h("strong.grow", {}, `${size} selected`),
-      answer("primary", "check", `Yes, ${this.#class.name}`, "Y", true),
+      answer("primary", "check", ["Yes", h("span.of-class", {}, `, ${this.#class.name}`)], "Y", true),
       answer("plain", "close", "No", "N", false),
       iconButton("close", "Clear the selection", () => this.#select([])),
     ];
