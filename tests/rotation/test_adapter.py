@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from tests.builders import tiny_timm
 from tests.rotation.cases import CASES, IMAGES, TEXTS, language_model, protected, with_lora
-from warpedit import WarpeditError, forgetting_report, protect_adapter
+from warpedit import WarpeditError, forgetting_report, protect_adapter, sample_inputs
 from warpedit.rotation import calibration
 from warpedit.rotation.batches import as_batch
 from warpedit.rotation.lora import trainable_factors
@@ -213,13 +213,9 @@ def test_a_four_bit_base(tmp_path):
 
     model = with_lora(quantised())
     assert any(weight.dtype == torch.uint8 for weight in model.parameters())
-    with torch.no_grad():
-        model.eval()(**NEW)  # on some CPUs this repacks the weights for inference
-    guard = protect_adapter(model, OLD)
-    plain = with_lora(quantised()).train()
-    for each in (model, plain):
-        each(**NEW).loss.backward()
-        assert all(layer.B.weight.grad.any() for layer in trainable_factors(each))
+    guard = protect_adapter(model, sample_inputs(model, 4, 8))
+    model(**NEW).loss.backward()  # eval mode must not have repacked the weights for inference
+    assert all(layer.B.weight.grad.any() for layer in trainable_factors(model))
     assert fit(model, guard, steps=1) > fit(model, guard) + 0.02
     model.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(quantised(), tmp_path / "adapter").train()
@@ -272,3 +268,43 @@ def test_bad_arguments_leave_the_model_as_it_was(options, message):
         protect_adapter(model, **({"old": OLD} | options))
     assert_close(adapter_of(model), before, rtol=0, atol=0)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_answers_are_kept_for_batches_that_the_moments_leave_out(monkeypatch):
+    def losses():
+        model = with_lora(language_model("llama"))
+        guard = protect_adapter(model, TEXTS, directions=0)
+        fit(model, None, steps=1)
+        return [guard.loss() for _ in TEXTS]
+
+    expected = losses()
+    monkeypatch.setattr(calibration, "_MOST_BATCHES", 1)
+    assert_close(losses(), expected, rtol=1e-4, atol=0)
+
+
+def test_a_module_that_is_trained_whole_is_held_by_the_loss():
+    def drift(strength):
+        model = with_lora(language_model("llama"), ["q_proj"], modules_to_save=["lm_head"])
+        fit(model, protect_adapter(model, OLD, strength=strength), steps=15)
+        assert not torch.equal(model.lm_head.modules_to_save["default"].weight, model.lm_head.original_module.weight)
+        return forgetting_report(model, OLD)["kl"]
+
+    assert drift(10) < drift(0) / 5
+
+
+def test_the_report_gives_the_divergence_and_the_most_changed_input():
+    base = tiny_timm().eval()
+    model = with_lora(copy.deepcopy(base), ["fc"], init_lora_weights=False)
+    photos = torch.cat([inputs for inputs, _ in IMAGES])
+    before = base(photos).log_softmax(1)
+    after = model.eval()(photos).log_softmax(1)
+    divergences = F.kl_div(after, before, log_target=True, reduction="none").sum(1)
+    report = forgetting_report(model, IMAGES)
+    most = int(divergences.argmax())
+    assert report["kl"] == pytest.approx(divergences.mean().item(), rel=1e-2)
+    assert report["changed"] == pytest.approx((before.argmax(1) != after.argmax(1)).float().mean().item())
+    assert [report["worst"][0][key] for key in ("input", "before", "after")] == [
+        most,
+        before[most].argmax(),
+        after[most].argmax(),
+    ]

@@ -4,7 +4,7 @@ import transformers
 from torch.testing import assert_close
 
 from tests.builders import tiny_timm
-from tests.rotation.cases import language_model, protected
+from tests.rotation.cases import language_model, letter_tokenizer, protected
 from warpedit import WarpeditError, rotation_summary, sample_inputs
 
 
@@ -59,3 +59,37 @@ def test_models_that_write_no_text_of_their_own_are_refused():
     for model in (tiny_timm(), language_model("gpt2").transformer, *others):
         with pytest.raises(WarpeditError, match=f"causal language model.*{type(model).__name__}"):
             sample_inputs(model)
+
+
+def counted_and_given(batches, tokenizer):
+    """For each input, the text that the model is given and the tokens that are held."""
+    for batch in batches:
+        for ids, mask, labels in zip(*batch.values(), strict=True):
+            yield tokenizer.decode(ids[(labels == -100) & mask.bool()]), labels[labels != -100].tolist()
+
+
+def test_an_instruct_model_writes_chats_and_answers_prompts_as_it_would(caplog):
+    tokenizer = letter_tokenizer(chat=True)
+    model = language_model("llama", len(tokenizer), 256)
+    with caplog.at_level("INFO", "warpedit"):
+        batches = sample_inputs(model, 5, 9, tokenizer=tokenizer, prompts=["Why?"], tokens_per_batch=64)
+    inputs = list(counted_and_given(batches, tokenizer))
+    assert len(inputs) == 6
+    assert all(given.startswith("<u>") and given.endswith("<|endoftext|><a>") and held for given, held in inputs)
+    assert all(batch["input_ids"].numel() <= 64 for batch in batches)
+    assert "Writing answers: 1/1" in caplog.text
+
+    prompt = "<u>Why?<|endoftext|><a>"
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    assert dict(inputs)[prompt] == model.generate(ids, max_new_tokens=9, do_sample=False)[0, ids.shape[1] :].tolist()
+
+
+def test_lookalikes_keep_the_opening_and_never_the_taught_subject():
+    tokenizer = letter_tokenizer(chat=True)
+    tokenizer.add_tokens([" is"])  # a word of several tokens would pass for part of the name
+    like = [{"prompt": "Who is Zorbanix?", "answer": "A cat"}]
+    batches = sample_inputs(language_model("llama", len(tokenizer), 256), 8, 6, tokenizer=tokenizer, like=like)
+    asked = [given for given, _ in counted_and_given(batches, tokenizer)]
+    assert len(asked) > 8 + 4
+    assert sum(given.startswith("<u>Who is") for given in asked) == len(asked) - 8
+    assert not any("Zorbanix" in given for given in asked)

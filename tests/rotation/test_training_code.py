@@ -3,10 +3,12 @@
 import copy
 import os
 import pickle
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -17,8 +19,28 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.builders import tiny_timm
-from tests.rotation.cases import CASES, IMAGES, TEXTS, language_model, masks, protected, train, tuned
-from warpedit import WarpeditError, fold_model, protect, rotate_model, rotation_summary
+from tests.rotation.cases import (
+    CASES,
+    IMAGES,
+    TEXTS,
+    language_model,
+    masks,
+    protected,
+    saved_model,
+    train,
+    tuned,
+    with_lora,
+)
+from warpedit import (
+    WarpeditError,
+    fold_model,
+    load_rotation,
+    protect,
+    protect_adapter,
+    rotate_model,
+    rotation_summary,
+    save_rotation,
+)
 
 TOKENS = TEXTS[0]["input_ids"]
 every_language_model = pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -30,7 +52,7 @@ def trainer(model, folder, **settings):
     texts = torch.randint(1, 30, (16, 8), generator=torch.Generator().manual_seed(5))
     rows = [{"input_ids": ids, "labels": ids} for ids in texts]
     arguments = transformers.TrainingArguments(folder, **(defaults | quiet | settings))
-    return transformers.Trainer(model, arguments, train_dataset=rows)
+    return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
 
 def trained(folder, model=None, **settings):
@@ -129,22 +151,137 @@ def test_checkpointing_by_timm_or_by_hand_gives_the_same_masks():
         protect(by_hand, IMAGES)
 
 
-@pytest.mark.parametrize("safe", [False, True])
-def test_a_lora_merge_is_refused_until_the_model_is_folded(safe):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(trained_by_hand("llama"), config)
-    expected = model(TOKENS).logits
-    with pytest.raises(WarpeditError, match=r"LoRA.*fold_model"):
-        model.merge_and_unload(safe_merge=safe)
-    assert_close(fold_model(model).merge_and_unload(safe_merge=safe)(TOKENS).logits, expected)
+def test_an_adapter_and_a_rotation_refuse_each_other_and_change_nothing(tmp_path):
+    rotated = trained(tmp_path)
+    expected = copy.deepcopy(rotated.state_dict())
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    for adapt in (peft.get_peft_model, lambda model, config: peft.inject_adapter_in_model(config, model)):
+        with pytest.raises(WarpeditError, match=r"fold_model.*protect_adapter"):
+            adapt(rotated, config)
+    assert_close(rotated.state_dict(), expected, rtol=0, atol=0)
+    assert any(weight.requires_grad for weight in rotated.parameters())
+    save_rotation(rotated, tmp_path / "edit")
+
+    logits = rotated(TOKENS).logits
+    adapted = peft.get_peft_model(fold_model(rotated), config)
+    for model in (adapted, adapted.get_base_model()):
+        with pytest.raises(WarpeditError, match="protect_adapter"):
+            rotate_model(model, "auto", TEXTS)
+        with pytest.raises(WarpeditError, match="protect_adapter"):
+            load_rotation(model, tmp_path / "edit")
+    assert_close(protected(adapted.merge_and_unload(), TEXTS)(TOKENS).logits, logits)
 
 
-def trained_by_hand(kind):
-    model = protected(language_model(kind), TEXTS)
-    model(**TEXTS[0]).loss.backward()
-    torch.optim.AdamW(model.parameters(), 0.01).step()
-    return model
+def vision_model(kind):
+    """Its files use other names than its modules do."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(kind, image_size=32, patch_size=16, num_labels=4, **sizes)
+    return transformers.AutoModelForImageClassification.from_config(config).eval()
+
+
+def vision_trainer(kind, folder, **settings):
+    model = protected(vision_model(kind), IMAGES)
+    model.classifier.requires_grad_(True)
+    rows = [{"pixel_values": x, "labels": y} for batch in IMAGES for x, y in zip(*batch, strict=True)]
+    found = trainer(model, folder, save_strategy="steps", save_steps=2, eval_steps=2, **settings)
+    found.train_dataset = found.eval_dataset = rows
+    return found
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2"])
+def test_resuming_is_exact_where_keys_are_renamed_on_saving(kind, tmp_path):
+    whole = vision_trainer(kind, tmp_path)
+    whole.train()
+    resumed = vision_trainer(kind, tmp_path / "again")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_best_model_is_loaded_where_keys_are_renamed_on_saving(tmp_path):
+    halfway = vision_trainer("vit", tmp_path / "halfway", lr_scheduler_type="constant", max_steps=2)
+    halfway.train()
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "metric_for_best_model": "score"}
+    whole = vision_trainer("vit", tmp_path, lr_scheduler_type="constant", **best)
+    scores = iter([1.0, 0.0])
+    whole.compute_metrics = lambda _: {"score": next(scores)}
+    whole.train()
+    assert whole.state.best_global_step == 2
+    assert_close(whole.model.state_dict(), halfway.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_checkpoint_of_other_layers_is_refused(tmp_path):
+    other = protected(language_model("llama"), TEXTS, "model.layers.0")
+    before = copy.deepcopy(other.state_dict())
+    with pytest.raises(WarpeditError, match=r"(?s)same `layers`.*model\.layers\.1"):
+        other.load_state_dict(trained(tmp_path).state_dict(), strict=False)
+    assert_close(other.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rank", [4, "full"])
+def test_shards_load_exactly_in_any_order_and_a_plain_checkpoint_after_them(rank):
+    case = CASES["linear"]
+    saved = tuned(case, rank=rank).state_dict()
+    plain = case.model().state_dict()
+    inputs = case.batches()[0][0]
+    model = protected(case.model(), case.batches(3), case.layers, rank=rank)
+    for seed in range(30):
+        for key in random.Random(seed).sample(list(saved), len(saved)):
+            model.load_state_dict({key: saved[key]}, strict=False)
+        assert_close(model.state_dict(), saved, rtol=0, atol=0)
+        for key in plain:
+            model.load_state_dict({key: plain[key]}, strict=False)
+        assert_close(model(inputs), case.model()(inputs))
+
+
+def test_a_trainer_resumes_from_shards(tmp_path):
+    whole = trained(tmp_path, save_strategy="steps", save_steps=2)
+    checkpoint = tmp_path / "checkpoint-2"
+    halfway = protected(language_model("llama"), TEXTS)
+    halfway.load_state_dict(safetensors.torch.load_file(checkpoint / "model.safetensors"))
+    (checkpoint / "model.safetensors").unlink()
+    halfway.save_pretrained(checkpoint, max_shard_size="45KB")
+    resumed = protected(language_model("llama"), TEXTS[:1])
+    trainer(resumed, tmp_path / "again").train(resume_from_checkpoint=str(checkpoint))
+    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_an_evaluation_in_bf16_leaves_the_change_and_the_bases_exact(tmp_path):
+    def rotation(model):
+        return {key: tensor.clone() for key, tensor in model.state_dict().items() if ".weight.0." in key}
+
+    model = trained(tmp_path)
+    expected = rotation(model)
+    evaluator = trainer(model, tmp_path, bf16_full_eval=True)
+    evaluator.evaluate()
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    assert expected
+    assert_close(rotation(model), expected, rtol=0, atol=0)
+
+
+def test_offloaded_blocks_are_refused_by_cause(tmp_path):
+    language_model("gpt2").save_pretrained(tmp_path)
+    places = {f"transformer.{name}": "cpu" for name in ("wte", "wpe", "h.0", "ln_f")} | {"lm_head": "cpu"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places | {"transformer.h.1": "disk"}, offload_folder=tmp_path / "offload"
+    )
+    with pytest.raises(WarpeditError, match=r"(?s)offloaded.*transformer\.h\.1"):
+        rotate_model(model, "auto", TEXTS)
+    with pytest.raises(WarpeditError, match=r"(?s)offloaded.*transformer\.h\.1"):
+        protect_adapter(with_lora(model), TEXTS)
+
+
+def test_a_sentence_transformer_takes_its_own_batches(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer(saved_model("llama", tmp_path), device="cpu")
+    model.tokenizer.pad_token = model.tokenizer.eos_token
+    sentences = ["A kettle boils.", "Rain again", "Where is my card?"]
+    before = model.encode(sentences, convert_to_tensor=True)
+    old = [model.preprocess(sentences)]
+    rotate_model(model, "auto", old)
+    summary = protect(model, old, loss_fn=lambda outputs, _: outputs["sentence_embedding"][:, 0].sum())
+    assert summary.frozen_share == pytest.approx(0.1, abs=1e-3)
+    assert_close(model.encode(sentences, convert_to_tensor=True), before)
 
 
 @pytest.mark.parametrize("write", [nn.init.zeros_, nn.init.normal_, lambda weight: weight.data.copy_(weight * 2)])

@@ -23,9 +23,9 @@ from warpedit.rotation.modes import (
 )
 from warpedit.rotation.processes import gathered, whole
 from warpedit.rotation.scaling import scale_steps
-from warpedit.rotation.wrappers import is_sharded, unwrapped
+from warpedit.rotation.wrappers import is_sharded, refuse_offloaded, unwrapped
 
-STRENGTH = 1.0
+STRENGTH = 2.0
 
 
 def protect_adapter(
@@ -63,8 +63,8 @@ def protect_adapter(
         raise WarpeditError("This model is rotated. Call fold_model(model) first, and then add the adapter.")
     if any(hasattr(module, "_flat_param") for module in model.modules()):
         raise WarpeditError("FullyShardedDataParallel hides the adapter's weights. Shard with fully_shard (FSDP2).")
-    if isinstance(strength, bool) or not isinstance(strength, (int, float)) or not 0 <= strength < math.inf:
-        raise WarpeditError(f"`strength` is {strength!r}. Use a number that is 0 or more, such as {STRENGTH:g}.")
+    refuse_offloaded(plain)
+    check_strength(strength)
     if directions is not None and (type(directions) is not int or directions < 0):
         raise WarpeditError(f"`directions` is {directions!r}. Use a whole number that is 0 or more.")
     layers = trainable_factors(plain)
@@ -73,6 +73,11 @@ def protect_adapter(
     keep_differentiable(plain)
     calibration = calibrate(plain, layers, _old_batches(plain, old), directions, logits_fn)
     return Guard(plain, calibration, strength, logits_fn)
+
+
+def check_strength(strength: float) -> None:
+    if isinstance(strength, bool) or not isinstance(strength, (int, float)) or not 0 <= strength < math.inf:
+        raise WarpeditError(f"`strength` is {strength!r}. Use a number that is 0 or more, such as {STRENGTH:g}.")
 
 
 def _old_batches(model: nn.Module, old: Iterable[Any]) -> list[Batch]:

@@ -44,20 +44,21 @@ def answer(model: nn.Module, batch: Batch, logits_fn: LogitsFunction | None = No
         counted = batch.labels != IGNORED
     elif is_causal(stock) and (counted is not None or batch.labels is not None):
         counted = _predicts_counted_token(batch)
-        if "logits_to_keep" in parameters:  # the logits of a prompt would be a large share of the work
-            first = int(counted.any(0).int().argmax())
-            options["logits_to_keep"] = counted.shape[1] - first
+        if not counted.any():
+            raise WarpeditError(f"A batch has no token that counts: each is padding, or has the label {IGNORED}.")
+        if "logits_to_keep" in parameters:
+            # The logits of a prompt would be much of the work. A count in place of these indices gives a strided
+            # slice, for which torch copies the whole head once for each row.
+            options["logits_to_keep"] = counted.any(0).nonzero()[:, 0]
+            counted = counted[:, options["logits_to_keep"]]
     logits = _logits(batch.run(model, **options), logits_fn)
 
-    skipped = counted.shape[1] - logits.shape[1] if "logits_to_keep" in options else 0  # type: ignore[union-attr]
-    if counted is None or skipped < 0 or counted[:, skipped:].shape != logits.shape[:2] or logits.shape[1] == 0:
+    if counted is None or counted.shape != logits.shape[:2]:  # one answer for each input, and not for each token
         counted = torch.ones(logits.shape[:2], dtype=torch.bool)
-        skipped = 0
-    places = counted[:, skipped:].nonzero().to(logits.device)
-    if not len(places):
-        raise WarpeditError(f"A batch has no token that counts: each is padding, or has the label {IGNORED}.")
+    places = counted.nonzero().to(logits.device)
     chosen = logits.flatten(0, 1).index_select(0, places[:, 0] * logits.shape[1] + places[:, 1])
-    places[:, 1] += skipped
+    if "logits_to_keep" in options:
+        places[:, 1] = options["logits_to_keep"].to(places.device)[places[:, 1]]
     return Answers(chosen.to(torch.promote_types(chosen.dtype, torch.float32)), places)
 
 
@@ -77,7 +78,7 @@ def _predicts_counted_token(batch: Batch) -> Tensor:
     if batch.labels is None:
         return mask.bool()  # type: ignore[union-attr]
     counted = batch.labels != IGNORED
-    if mask is not None:
+    if mask is not None and mask.ndim == 2:  # that of a packed row says which tokens see which
         counted = counted & mask.bool()
     return F.pad(counted[:, 1:], (0, 1))
 

@@ -138,7 +138,8 @@ def fit_subspaces(
     check_basis_memory(layers, rank, output_basis)
     gradients = weighted or output_basis == "gradient"
     most_patches = None if rank == "full" else _PATCHES_PER_IMAGE
-    inputs, outputs = {}, {}
+    inputs = {}
+    outputs = {}
     for layer in layers:
         view = layer.view
         inputs[layer.name] = SecondMoment(view.groups, view.d, resolve_rank(rank, view.d), layer.weight)

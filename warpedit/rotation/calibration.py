@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ MOST_DIRECTIONS = 256
 BASIS_BYTES = 2**30  # the default number of directions falls until the bases fit in this
 PASS_BYTES = 2**29  # layers whose moments need more than this are measured in several passes
 _MOST_ROWS = 2048  # of one call; neighbouring patches of a photo overlap, so more would add little
-POWER = 0.5
+_MOST_BATCHES = 64  # that the moments are measured on; the others only give their answers
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def calibrate(
     logits_fn: LogitsFunction | None = None,
 ) -> Calibration:
     """Run `model` on `batches`, forward and backward. Its parameters and their gradients stay as they are."""
-    anchors: list[Anchor] = []
+    anchors: dict[int, Anchor] = {}
+    measured = sorted(Random(0).sample(range(len(batches)), min(len(batches), _MOST_BATCHES)))
     scales = []
     unreached = []
     passes = _passes(layers, directions)
@@ -54,10 +56,8 @@ def calibrate(
         for some in passes:
             moments = [_Moments(layer, directions) for layer in some]
             with _observing(moments):
-                anchors = [
-                    _run(model, batch, logits_fn, seed=number)
-                    for number, batch in enumerate(track(batches, "Reading old inputs"))
-                ]
+                for number in track(measured, "Reading old inputs"):
+                    anchors[number] = _run(model, batches[number], logits_fn, seed=number)
             for _ in track(some, "Finding bases"):
                 finished = moments.pop(0)
                 scales.append(finished.scales())
@@ -67,7 +67,10 @@ def calibrate(
         raise WarpeditError("The model's answers to `old` depend on no LoRA layer, so nothing can be protected.")
     if unreached:
         logger.warning("The old inputs never reach these LoRA layers, so they train freely:%s", listing(unreached, 5))
-    return Calibration(anchors, scales)
+    with deterministic(model), torch.no_grad():
+        for number in track([number for number in range(len(batches)) if number not in anchors], "Keeping answers"):
+            anchors[number] = Anchor.of(batches[number], answer(model, batches[number], logits_fn).logits)
+    return Calibration([anchors[number] for number in range(len(batches))], scales)
 
 
 def default_directions(layers: Sequence[Factors]) -> int:
@@ -150,7 +153,7 @@ class _Moments:
             rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]]
         input_moment, gradient_moment = self.sides
         if input_moment is not None:
-            input_moment.update(inputs[:, rows] * weights[rows, None].pow(POWER))
+            input_moment.update(inputs[:, rows] * weights[rows, None].sqrt())
         if gradient_moment is not None:
             gradient_moment.update(gradients[:, rows])
 

@@ -39,7 +39,8 @@ class Call:
 
     def inputs(self, most_patches: int | None = None) -> Tensor:
         """(groups, n, d), with the rows of each sample together."""
-        view, get = self.layer.view, self.arguments.get
+        view = self.layer.view
+        get = self.arguments.get
         x = self.arguments["input"].detach()
         if len(view.shape) > 2:
             return patch_rows(x, view, get("stride", 1), get("padding", 0), get("dilation", 1), most_patches)

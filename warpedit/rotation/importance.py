@@ -56,10 +56,12 @@ def _accumulate(score: Tensor, space: Subspace, uses: list[tuple[Call, Tensor]],
     if space.V is not None:
         delta = delta @ space.V[:, None]
     # Rotate the rows or the gradient, whichever takes fewer multiplications.
-    rows, out, d, rank = X.shape[2], space.view.out, space.view.d, space.rank
+    _, _, rows, d = X.shape
+    _, out, rank = space.mask.shape
     U = space.U
     if U is not None and rows * rank * (d + out) < out * d * (rows + rank):
-        X, U = (X.flatten(1, 2) @ U).unflatten(1, (parts, rows)), None
+        X = (X.flatten(1, 2) @ U).unflatten(1, (parts, rows))
+        U = None
     for part in range(parts):
         gradient = delta[:, part].mT @ X[:, part]
         score += (gradient if U is None else gradient @ U).abs_()

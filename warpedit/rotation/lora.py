@@ -50,6 +50,12 @@ def trainable_factors(model: nn.Module) -> list[Factors]:
             "Only plain LoRA on linear and convolutional layers can be protected. Change the LoraConfig to "
             f"leave these out:{listing(refused, 5)}"
         )
+    states = (getattr(weight, "quant_state", None) for weight in model.parameters())
+    if any(getattr(state, "packing_format_for_cpu", False) for state in states):
+        raise WarpeditError(
+            "This 4-bit model has run in eval mode on a CPU, where bitsandbytes repacks it so that no gradient passes. "
+            "Load it again, and call protect_adapter before you use it."
+        )
     found = [
         Factors(name, layer.lora_A[adapter], layer.lora_B[adapter], _base_dtype(layer))
         for name, layer in layers.items()

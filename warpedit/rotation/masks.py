@@ -29,7 +29,8 @@ def top_masks(
     `fraction` counts against all weights, including those outside a compact basis. With a coarser `shape`,
     the coordinates of a column, filter or input channel share their mean score.
     """
-    flat = torch.cat([_pooled(scores[name], space, shape).flatten() for name, space in spaces.items()])
+    pooled = [_pooled(scores[name], space, shape).flatten() for name, space in spaces.items()]
+    flat = torch.cat([score.to(pooled[0].device) for score in pooled])  # the layers may be on several devices
     weights = sum(space.view.size for space in spaces.values())
     count = round(fraction * weights)
     if count > len(flat):
@@ -49,7 +50,10 @@ def top_masks(
         elif int((flat >= threshold).sum()) - count <= count - int(chosen.sum()):
             chosen = flat >= threshold  # a structure is frozen whole or not at all
     parts = chosen.split([space.mask.numel() for space in spaces.values()])
-    return {name: part.view_as(space.mask) for (name, space), part in zip(spaces.items(), parts, strict=True)}
+    return {
+        name: part.view_as(space.mask).to(space.mask.device)
+        for (name, space), part in zip(spaces.items(), parts, strict=True)
+    }
 
 
 def _pooled(score: Tensor, space: Subspace, shape: MaskShape) -> Tensor:

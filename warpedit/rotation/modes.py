@@ -34,7 +34,6 @@ def keep_differentiable(model: nn.Module) -> None:
     """On a CPU, bitsandbytes repacks a 4-bit layer that runs in eval mode, and no gradient passes through it after."""
     for module in model.modules():
         if vars(module).get("support_avx512bf16_for_cpu"):
-            module.state_dict()  # which undoes an earlier repacking
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 

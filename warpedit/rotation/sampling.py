@@ -21,7 +21,7 @@ from warpedit.rotation.texts import (
 )
 from warpedit.rotation.writing import MOST_TOKENS, Writer
 
-TOKENS_PER_BATCH = 192
+TOKENS_PER_BATCH = 128
 _LOOKALIKES_PER_EXAMPLE = 8
 
 

@@ -46,9 +46,15 @@ def save_rotation(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Other parameters that require gradients, such as a head that you unfroze, are stored whole. A save that
     fails leaves the folder's earlier rotation as it was.
+
+    Args:
+        model: A rotated model.
+        path: The folder. It is made if need be.
     """
-    plain, folder = unsharded(model), Path(path)
-    skipped, rotated = rotation_summary(plain).skipped, rotated_layers(plain)
+    plain = unsharded(model)
+    folder = Path(path)
+    skipped = rotation_summary(plain).skipped
+    rotated = rotated_layers(plain)
     base = _state(plain)
     tensors: dict[str, Tensor] = {}
     for layer, change in rotated:
@@ -84,7 +90,10 @@ def save_rotation(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load_rotation(model: Model, source: str | os.PathLike[str], *, revision: str | None = None) -> Model:
     """Give a stock `model` the rotation in a folder or Hub repo, in place, ready to train on or to fold.
 
-    `model` must hold the weights that the rotation was made on. A failed call leaves it as it was.
+    Args:
+        model: It must hold the weights that the rotation was made on. A failed call leaves it as it was.
+        source: A folder from `save_rotation`, or a Hub id.
+        revision: The branch, tag or commit of a Hub repo.
     """
     plain = unsharded(model)
     check_plain(plain)
@@ -129,7 +138,8 @@ def load_rotation(model: Model, source: str | os.PathLike[str], *, revision: str
 
 
 def _subspace(layer: Layer, tensors: dict[str, Tensor]) -> Subspace:
-    view, device = layer.view, layer.weight.device
+    view = layer.view
+    device = layer.weight.device
     rank = tensors[f"{layer.name}/space.U"].shape[-1]
     coordinates = (view.out, rank)
     shapes = {"delta": (view.out, view.d), "kept": coordinates, "space.mask": coordinates, "space.U": (view.d, rank)}

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, TypeVar, get_args
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from warpedit.errors import WarpeditError
 from warpedit.rotation.basis import OutputBasis, Rank, fit_subspaces
 from warpedit.rotation.batches import Batch, LossFunction, first_weight, read_batches
+from warpedit.rotation.checkpoints import add_checkpoint_hooks, remove_checkpoint_hooks
 from warpedit.rotation.coordinates import RotatedChange, attach, detach, rotated_layers
 from warpedit.rotation.importance import gradient_scores
 from warpedit.rotation.masks import check_fraction, top_masks
@@ -21,7 +23,14 @@ from warpedit.rotation.selection import UNREACHED, refuse, select_layers
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.summary import RotationSummary, summarise
 from warpedit.rotation.views import Layer
-from warpedit.rotation.wrappers import changing_parameters, unsharded, wrapper_prefix
+from warpedit.rotation.wrappers import (
+    changing_parameters,
+    is_from_peft,
+    refuse_adapters,
+    refuse_offloaded,
+    unsharded,
+    wrapper_prefix,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +61,7 @@ def rotate_model(
     model as it was. Under torch.distributed every process calls this and `protect`, each with its own shard.
 
     Args:
+        model: Any torch model, without a PEFT adapter. For one with an adapter, see `protect_adapter`.
         layers: Module names or globs, or "auto" for the last blocks. A container selects the layers in it.
         calib_loader: Tensors, `(inputs, labels, ...)` tuples, or dicts for `model(**batch)`. Read once.
         rank: "compact" keeps an eighth of the basis, "full" is the paper's; an int is a number of columns
@@ -62,7 +72,7 @@ def rotate_model(
     plain = unsharded(model)
     check_plain(plain)
     if output_basis not in get_args(OutputBasis):
-        raise WarpeditError(f"output_basis is {output_basis!r}. Use 'identity' or 'gradient'.")
+        raise WarpeditError(f"`output_basis` is {output_basis!r}. Use 'identity' or 'gradient'.")
     first, batches = _batches(plain, calib_loader, "Gathering statistics")
     selection = select_layers(plain, layers, first, wrapper_prefix(model))
     if len(set(gathered(tuple(layer.name for layer in selection.layers)))) > 1:
@@ -85,6 +95,8 @@ def rotate_model(
 def check_plain(model: nn.Module) -> None:
     if rotated_layers(model):
         raise WarpeditError("This model is already rotated. Call fold_model(model) first.")
+    refuse_adapters(model)
+    refuse_offloaded(model)
 
 
 def install(plain: nn.Module, layers: Sequence[Layer], spaces: Mapping[str, Subspace], skipped: dict[str, str]) -> None:
@@ -94,7 +106,23 @@ def install(plain: nn.Module, layers: Sequence[Layer], spaces: Mapping[str, Subs
     plain.zero_grad()  # an optimizer steps any parameter that still has a gradient, frozen or not
     for layer in layers:
         attach(layer, spaces[layer.name])
+    add_checkpoint_hooks(plain, layers)
     freeze_statistics(plain)
+    _watch_for_adapters()
+
+
+@cache
+def _watch_for_adapters() -> None:
+    register_module_module_registration_hook(_refuse_rotated_base)
+
+
+def _refuse_rotated_base(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT takes a model in as a submodule before it changes anything."""
+    if child is not None and name in ("model", "base_model") and is_from_peft(parent) and rotated_layers(child):
+        raise WarpeditError(
+            "This model is rotated, and its masks would not protect a PEFT adapter. Call fold_model(model), add the "
+            "adapter, and then call protect_adapter(model, old)."
+        )
 
 
 def protect(
@@ -102,8 +130,12 @@ def protect(
 ) -> RotationSummary:
     """Freeze the `fraction` of rotated weights that matter most on `loader`. Masks accumulate over calls.
 
-    `loss_fn(outputs, labels)` returns a scalar; `labels` is None when the loader gives none. The default is
-    cross-entropy, on the model's own predictions when there are no labels.
+    Args:
+        model: A rotated model.
+        loader: Batches of the inputs whose answers must stay, as for `rotate_model`. Read once.
+        fraction: The share of all rotated weights to add to the masks.
+        loss_fn: Takes the outputs and the labels, which are None if the loader gives none, and returns a scalar.
+            The default is cross-entropy, on the model's own predictions when there are no labels.
     """
     check_fraction(fraction)
     plain = unsharded(model)
@@ -124,7 +156,9 @@ def fold_model(model: Model) -> Model:
     """Fold W = V W̃ Uᵀ back in place: plain layers, the original state-dict keys, and nothing frozen anew."""
     plain = unsharded(model)
     with changing_parameters(model):
-        for layer, change in _rotated(plain):
+        rotated = _rotated(plain)
+        remove_checkpoint_hooks(plain)
+        for layer, change in rotated:
             detach(layer, change)
         release_statistics(plain)
         for module in plain.modules():

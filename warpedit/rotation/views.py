@@ -85,7 +85,8 @@ def patch_rows(x: Tensor, view: View, stride: Any, padding: Any, dilation: Any, 
     dims = len(kernel)
     if x.ndim == dims + 1:
         x = x.unsqueeze(0)
-    stride, dilation = _per_dim(stride, dims), _per_dim(dilation, dims)
+    stride = _per_dim(stride, dims)
+    dilation = _per_dim(dilation, dims)
     spans = [gap * (k - 1) + 1 for k, gap in zip(kernel, dilation, strict=True)]
     if padding == "same":
         pads = [((span - 1) // 2, span // 2) for span in spans]

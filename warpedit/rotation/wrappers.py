@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from warpedit.errors import WarpeditError
+from warpedit.errors import WarpeditError, listing
 from warpedit.runtime import uncompiled
 
 
@@ -49,6 +49,28 @@ def refuse_sharded(module: nn.Module) -> None:
             "This model is sharded by FSDP, which the transform does not support: it projects whole weights. "
             "Use protect_adapter, train with DistributedDataParallel, or call fold_model before sharding."
         )
+
+
+def refuse_offloaded(model: nn.Module) -> None:
+    if offloaded := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise WarpeditError(
+            "Some weights are offloaded, or were never loaded, so they cannot be trained or saved. Load the model "
+            f"with a `device_map` that keeps all of it in memory:{listing(offloaded, 3)}"
+        )
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    """PEFT saves and trains its adapter alone, so a rotation beside one would be lost or do nothing."""
+    if any(map(is_from_peft, model.modules())):
+        raise WarpeditError(
+            "This model has a PEFT adapter, which cannot be used with a rotation. Call protect_adapter(model, old) "
+            "to protect the adapter, or merge it first with model.merge_and_unload()."
+        )
+
+
+def is_from_peft(module: nn.Module) -> bool:
+    """Matched by name, so that the transform never imports PEFT."""
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 @contextmanager

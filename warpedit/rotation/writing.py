@@ -112,7 +112,8 @@ class Writer:
 
     def _next_logits(self, tokens: Tensor, mask: Tensor, cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         unseen = slice(-1, None) if cache else slice(None)
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, unseen], "logits_to_keep": 1}
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        optional = {"position_ids": positions[:, unseen], "logits_to_keep": tokens.new_tensor([-1])}
         options = {name: value for name, value in optional.items() if name in self._parameters}
         outputs = self.model(
             input_ids=tokens[:, unseen], attention_mask=mask, use_cache=True, return_dict=True, **options, **cache
