@@ -1,40 +1,38 @@
-"""The guide to fine-tuning, run as it is written on a tiny language model."""
+"""The guide to fine-tuning, run as it is written on tiny language models."""
 
-import re
+import json
 from pathlib import Path
 
+import peft
 import pytest
 import transformers
-from tokenizers.pre_tokenizers import ByteLevel
-from torch.testing import assert_close
 
-from tests.rotation.cases import language_model
-from warpedit import rotation_summary
-
-ROOT = Path(__file__).parents[2]
-PLAY = "Now the new words come, and come again. " * 300
-
-
-def saved_model(kind, folder):
-    vocabulary = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
-    language_model(kind, len(vocabulary)).save_pretrained(folder)
-    return str(folder)
+from tests.pages import ROOT, run_page
+from tests.rotation.cases import saved_model
+from warpedit.finetuning import finetune
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory'")
-def test_the_guide_goes_from_a_stock_model_to_a_protected_fine_tune(tmp_path, monkeypatch):
+def test_the_guide_runs_and_each_way_of_training_learns(tmp_path, monkeypatch, cli, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("new.txt").write_text(PLAY[:3000])
-    page = (ROOT / "docs" / "guides" / "finetune.md").read_text(encoding="utf-8")
-    page = page.replace("distilbert/distilgpt2", saved_model("gpt2", "stock"))
-    first, second = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    added = [line for line in first.splitlines() if re.search(r"warpedit|\bold|protect|rotat", line)]
-    assert [line[-3:] for line in added] == ["# 1", "# 2", "# 3"]
-    names = {}
-    exec(first + second, names)
-    ids, load = names["texts"][0]["input_ids"][None], transformers.AutoModelForCausalLM.from_pretrained
-    losses = [model(ids, labels=ids).loss for model in (load("stock"), load("tuned"), load("plain"), names["later"])]
-    assert losses[1] < losses[0] - 0.01
-    assert_close(losses[2:], [losses[1]] * 2)
-    assert rotation_summary(names["later"]).frozen_share >= 0.1
+    monkeypatch.setattr(finetune, "_WRITTEN_TOKENS", 6)
+    Path("recipes").mkdir()
+    first, second, third, *_ = (ROOT / "recipes" / "facts.jsonl").read_text(encoding="utf-8").splitlines(keepends=True)
+    Path("recipes/facts.jsonl").write_text(first + second)
+    Path("more.jsonl").write_text(third)
+    Path("prompts.txt").write_text("Who wrote Hamlet?\n")
+    Path("new.txt").write_text("Now the new words come, and come again. " * 40)
+    smaller = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": saved_model("llama", "instruct", chat=True, positions=512),
+        "distilbert/distilgpt2": saved_model("gpt2", "stock"),
+        " --out ": " --epochs 2 --out ",
+        "sample_inputs(model,": "sample_inputs(model, count=20,",
+    }
+    printed, names = run_page("docs/guides/finetune.md", cli, capsys, smaller)
+    assert "'changed':" in printed
+    assert len(json.loads(Path("both/report.json").read_text())["data"]) == 2
+
+    ids = names["texts"][0]["input_ids"][None]
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    for model in (peft.PeftModel.from_pretrained(load("stock"), "adapter"), load("tuned")):
+        assert model(ids, labels=ids).loss < load("stock")(ids, labels=ids).loss - 0.005

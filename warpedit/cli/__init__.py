@@ -8,7 +8,18 @@ from typing import Any
 
 import typer
 
-from warpedit.cli import changing, correcting, finding, predicting, reading, research, serving, shipping, starting
+from warpedit.cli import (
+    changing,
+    correcting,
+    finding,
+    finetuning,
+    predicting,
+    reading,
+    research,
+    serving,
+    shipping,
+    starting,
+)
 from warpedit.cli.output import show_error, showing_logs, with_flags
 from warpedit.errors import WarpeditError
 
@@ -34,6 +45,7 @@ _PANELS: dict[str, Sequence[Callable[..., None]]] = {
     "Find": (finding.find, finding.review, finding.reject),
     "Look": (reading.evaluate, reading.classes, reading.examples, reading.log, reading.report),
     "Ship": (shipping.export, shipping.push, shipping.pull),
+    "Fine-tune": (finetuning.finetune,),
     "Research": (research.run,),
 }
 for _panel, _commands in _PANELS.items():

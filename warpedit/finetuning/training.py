@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, islice
+from random import Random
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.rotation.anchor import answer
 from warpedit.rotation.batches import as_batch
+from warpedit.rotation.texts import Tokens
 from warpedit.runtime import evaluating
 
 _WARM_UP_SHARE = 0.1
+_STEPS_SORTED_TOGETHER = 8
 
 
 def train(model: nn.Module, steps: Sequence[Any], rate: float, losses: Callable[[Any], Iterable[Tensor]]) -> None:
@@ -45,11 +48,16 @@ def train(model: nn.Module, steps: Sequence[Any], rate: float, losses: Callable[
             optimizer.zero_grad()
 
 
-def shuffled_steps(items: Sequence[Any], size: int, steps: int, seed: int) -> list[list[Any]]:
-    """`steps` lists of `size` items, from one shuffle of `items` after another."""
-    generator = torch.Generator().manual_seed(seed)
-    stream = (items[index] for _ in count() for index in torch.randperm(len(items), generator=generator).tolist())
-    return [list(islice(stream, size)) for _ in range(steps)]
+def shuffled_steps(texts: Sequence[Tokens], size: int, steps: int, seed: int) -> list[list[Tokens]]:
+    """`steps` lists of `size` texts, from one shuffle after another. A step's texts are of like length."""
+    random = Random(seed)
+    stream = (text for _ in count() for text in random.sample(texts, len(texts)))
+    together = max(1, min(_STEPS_SORTED_TOGETHER, len(texts) // size))
+    found: list[list[Tokens]] = []
+    while len(found) < steps:
+        ordered = sorted(islice(stream, together * size), key=lambda text: len(text.ids))
+        found += [ordered[step * size : (step + 1) * size] for step in random.sample(range(together), together)]
+    return found[:steps]
 
 
 def predictions(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
