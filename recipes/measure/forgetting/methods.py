@@ -1,157 +1,120 @@
-"""The methods that forgetting.py compares. All change the same weight matrices, and nothing else."""
+"""The methods that the benchmark compares. All are given the same old inputs, and all but `protect` the same layers."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from itertools import cycle
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.utils import parametrize
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
+from torch import Tensor, nn
 
-from recipes.measure.forgetting.studies import Batch
+from recipes.measure.forgetting.tasks import Task
 from warpedit import fold_model, protect, rotate_model
-from warpedit.rotation.coordinates import rotated_layers
+from warpedit.finetuning.training import train
+from warpedit.rotation.adapter import Guard
+from warpedit.rotation.batches import as_batch
+from warpedit.rotation.calibration import Calibration, calibrate, default_directions
+from warpedit.rotation.lora import trainable_factors
+
+RANK = 16
 
 
 @dataclass
 class Tuning:
-    """A model that is ready to train, and what its method adds to the loop."""
+    """A model that is ready to train, the term that its method adds to each step's loss, and a last step."""
 
     model: Any
-    weight_decay: float = 0.0
-    penalty: Callable[[], Tensor | float] = lambda: 0.0
-    after_task: Callable[[list[Batch]], Any] = lambda batches: None
+    penalty: Callable[[], Tensor] | None = None
     finish: Callable[[Any], Any] = lambda model: model
 
 
-def full(study: Any) -> Tuning:
-    model = study.model()
-    for name in study.layers:
-        model.get_submodule(name).weight.requires_grad_(True)
-    return Tuning(model)
+def trained(task: Task, run: str) -> nn.Module:
+    """`run` is "method rate", or "method rate strength" for a method that adds a loss."""
+    method, rate, *strength = run.split()
+    torch.manual_seed(task.seed)
+    tuning = METHODS[method](task, *map(float, strength))
+
+    def losses(batch: Any) -> Iterator[Tensor]:
+        yield task.loss(tuning.model, batch)
+        if tuning.penalty is not None:
+            yield tuning.penalty()
+
+    train(tuning.model, task.new(), float(rate), losses)
+    return tuning.finish(tuning.model).eval()
 
 
-def random_mask(study: Any) -> Tuning:
-    """As many weights frozen as WaRP freezes, chosen at random."""
-    tuning = full(study)
-    for weight in tuning.model.parameters():
-        if weight.requires_grad:
-            weight.register_hook(partial(torch.mul, torch.rand_like(weight) >= 0.1))
-    return tuning
+def lora(task: Task) -> Tuning:
+    return Tuning(get_peft_model(task.model(), _config(task)))
 
 
-def distillation(study: Any, weight: float = 1.0) -> Tuning:
-    """Full tuning, plus the divergence from the original model on a batch of WaRP's calibration data."""
-    tuning, old = full(study), cycle(zip(study.old, _taught(study), strict=True))
-
-    def penalty() -> Tensor:
-        batch, teacher = next(old)
-        student = study.log_probabilities(tuning.model, batch)
-        return weight * F.kl_div(student, teacher, log_target=True, reduction="batchmean")
-
-    tuning.penalty = penalty
-    return tuning
+def replay(task: Task, strength: float) -> Tuning:
+    """LoRA, which also learns one batch of the old inputs each step."""
+    model = lora(task).model
+    old = cycle(task.old)
+    return Tuning(model, lambda: strength * task.replay_loss(model, next(old)))
 
 
-@lru_cache(maxsize=1)
-def _taught(study: Any) -> list[Tensor]:
-    return [study.log_probabilities(study.tail, batch) for batch in study.old]
+def anchor(task: Task, strength: float) -> Tuning:
+    """LoRA with the guard's loss alone, as `protect_adapter(..., directions=0)` gives."""
+    model = lora(task).model
+    calibration = _calibration(task, model)
+    unscaled = Calibration(calibration.anchors, [(None, None)] * len(calibration.scales))
+    return Tuning(model, Guard(model, unscaled, strength).loss)
 
 
-def lora(study: Any, rank: int = 16, weight_decay: float = 0.0) -> Tuning:
-    return _adapted(study.model(), _lora_config(study, rank), weight_decay)
+def protected(task: Task, strength: float) -> Tuning:
+    """`protect_adapter`."""
+    model = lora(task).model
+    return Tuning(model, Guard(model, _calibration(task, model), strength).loss)
 
 
-def corda(study: Any, rank: int = 16) -> Tuning:
-    """LoRA started in the directions that matter least on WaRP's calibration data."""
-    from peft.tuners.lora.config import CordaConfig
-    from peft.tuners.lora.corda import preprocess_corda
-
-    model, cache = study.model(), study.cache / f"{study.name}-{study.seed}-corda-{rank}.pt"
-    settings = CordaConfig(corda_method="kpm", cache_file=str(cache))
-    config = _lora_config(study, rank, init_lora_weights="corda", corda_config=settings)
-    texts = [text for batch in study.old for text in batch["x"].split(1)]  # its hook takes one at a time
-    preprocess_corda(model, config, run_model=lambda: [model.body(inputs_embeds=text) for text in texts])
-    return _adapted(model, config)
+def _calibration(task: Task, model: nn.Module) -> Calibration:
+    """What `protect_adapter` computes. It does not depend on the adapter's random start, so the runs share it."""
+    layers = trainable_factors(model)
+    batches = [as_batch(batch) for batch in task.old]
+    return task.stored(
+        f"{task.name}-calibration", lambda: calibrate(model, layers, batches, default_directions(layers))
+    )
 
 
-def osf(study: Any, preserved: float = 0.5) -> Tuning:
-    from peft import OSFConfig
+def corda(task: Task) -> Tuning:
+    """PEFT's CorDA in its knowledge-preserving mode: LoRA started in the directions that old inputs use least."""
+    model = task.model()
+    settings = CordaConfig(corda_method="kpm", cache_file=str(task.cache / f"{task.name}-corda.pt"))
+    config = _config(task, init_lora_weights="corda", corda_config=settings)
 
-    return _adapted(study.model(), OSFConfig(target_modules=study.layers, effective_rank=preserved))
+    def read_old_inputs() -> None:
+        for batch in task.old:
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):  # it takes one at a time
+                model.base_model(input_ids=ids[None, mask.bool()])
 
-
-def warp(study: Any, **settings: Any) -> Tuning:
-    model = copy.deepcopy(_calibrated(study, **settings))
-    return Tuning(model, after_task=lambda batches: protect(model, batches), finish=fold_model)
-
-
-@lru_cache(maxsize=6)
-def _calibrated(
-    study: Any, fraction: float = 0.1, score: str = "loss", data: str = "old", batches: int = 16, **options: Any
-) -> Any:
-    """Calibrates on the first `batches` of the study's `data`. A "random" `score` freezes at random in the basis."""
-    model = copy.deepcopy(_rotated(study, data, batches, **options))
-    if score == "random":
-        for _, change in rotated_layers(model):
-            space = change.space
-            change.freeze(torch.rand(space.mask.shape) < fraction * space.view.d / space.rank)
-    else:
-        protect(model, getattr(study, data)[:batches], fraction)
-    return model
+    preprocess_corda(model, config, run_model=read_old_inputs)
+    return Tuning(get_peft_model(model, config))
 
 
-@lru_cache(maxsize=6)
-def _rotated(study: Any, data: str, batches: int, **options: Any) -> Any:
-    return rotate_model(study.model(), study.layers, getattr(study, data)[:batches], **options)
+def masked(task: Task) -> Tuning:
+    """`rotate_model` and `protect`, with their defaults."""
+    if "_rotated" not in vars(task):
+        model = rotate_model(task.model(), "auto", task.old)
+        protect(model, task.old)
+        vars(task)["_rotated"] = model
+    return Tuning(copy.deepcopy(vars(task)["_rotated"]), finish=fold_model)
 
 
-def factors(study: Any, soft: float = 0.0, **options: Any) -> Tuning:
-    """LoRA whose input factor is kept out of the basis: WaRP's protection, in LoRA's memory.
-
-    With `soft`, column i of r is only damped, to (i / r) ** soft.
-    """
-    tuning = lora(study)
-    for layer, change in rotated_layers(_rotated(study, "old", 16, **options)):
-        factor = tuning.model.base_model.model.get_submodule(layer.name).lora_A["default"]
-        parametrize.register_parametrization(factor, "weight", _Outside(change.space.U, soft))
-    return tuning
-
-
-class _Outside(torch.nn.Module):
-    def __init__(self, U: Any, soft: float) -> None:
-        super().__init__()
-        self.U, rank = U[0], U.shape[-1]
-        self.shrink = 1 - (torch.arange(1, rank + 1) / rank) ** soft if soft else 1.0
-
-    def forward(self, factor: Tensor) -> Tensor:
-        return factor - ((factor.flatten(1) @ self.U * self.shrink) @ self.U.T).view_as(factor)
-
-
-def _lora_config(study: Any, rank: int, **options: Any) -> Any:
-    from peft import LoraConfig
-
-    transposed = type(study.tail.get_submodule(study.layers[0])).__name__ == "Conv1D"
-    return LoraConfig(r=rank, lora_alpha=rank, target_modules=study.layers, fan_in_fan_out=transposed, **options)
-
-
-def _adapted(model: Any, config: Any, weight_decay: float = 0.0) -> Tuning:
-    from peft import get_peft_model
-
-    return Tuning(get_peft_model(model, config).eval(), weight_decay, finish=lambda tuned: tuned.merge_and_unload())
+def _config(task: Task, **options: Any) -> LoraConfig:
+    transposed = type(task.base.get_submodule(task.layers[0])).__name__ == "Conv1D"
+    return LoraConfig(r=RANK, lora_alpha=RANK, target_modules=task.layers, fan_in_fan_out=transposed, **options)
 
 
 METHODS: dict[str, Callable[..., Tuning]] = {
-    "warp": warp,
     "lora": lora,
-    "factors": factors,
-    "full": full,
-    "distillation": distillation,
-    "random": random_mask,
+    "replay": replay,
+    "anchor": anchor,
     "corda": corda,
-    "osf": osf,
+    "protect": masked,
+    "protect_adapter": protected,
 }
