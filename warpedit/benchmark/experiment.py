@@ -100,7 +100,7 @@ class Experiment:
 
     def _plan(self, method: Method) -> Plan:
         """The paper's method keeps each change whole, as its authors do."""
-        head = HeadSpec(method.head, method.gkeal.model_dump() if method.head == "gkeal" else {})
+        head = HeadSpec(method.head, method.gkeal.model_dump(exclude_none=True) if method.head == "gkeal" else {})
         tune, tuning = resolve_tune(method.head, method.tune), within_backbone(method.settings(self.recipe.paper))
         return Plan.make(
             self.backbone, self.backbone.probe(1), head, tune, tuning, self.processes, compact=not method.paper

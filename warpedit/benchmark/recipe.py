@@ -41,11 +41,13 @@ class Protocol(Record):
 
 
 class Gkeal(Record):
-    kernels: int = Field(default=2048, ge=0, le=10_000)
-    beta: float = Field(default=1.0, gt=0)
-    gamma: float = Field(default=0.1, gt=0)
+    """What is not given is chosen from the base set."""
+
+    kernels: Annotated[int, Field(ge=0, le=10_000)] | None = None
+    beta: Annotated[float, Field(gt=0)] | None = None
+    gamma: Annotated[float, Field(gt=0)] | None = None
     copies: Annotated[float, Field(ge=0)] | None = None
-    xi: float = Field(default=1.0, gt=0)
+    xi: Annotated[float, Field(gt=0)] | None = None
 
 
 class Method(Record):

@@ -1,33 +1,55 @@
 """GKEAL (Zhuang et al., CVPR 2023): ridge regression on a Gaussian kernel embedding, updated exactly."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import linalg
+from scipy.ndimage import gaussian_filter1d
 
 from warpedit.catalogue.heads.head import Head, Readout, embed
 from warpedit.catalogue.heads.statistics import (
     CHUNK,
     Array,
     chunks,
+    class_sums,
+    first_as_good,
     fit_scale,
     grown,
     inverse,
     normalized,
     one_hot,
+    ranks_in_class,
     summed_into,
     validation_split,
 )
 
-# By default, this many new photos weigh as much as an average base class.
-_USUAL_SHOTS = 5
 _KERNELS = 2048
-_BETA = 1.0
-_GAMMA = 0.1
 _DAMPING = 0.5
 _RECURSION_ROWS = 512
+
+# What a base set chooses among, with the usual value first.
+_SHARPNESSES = (0.5, 0.25, 1.0)  # β times the mean squared distance between examples
+_RIDGES = (1e-3, 1e-4, 1e-2)  # γ over the variance of an example's embedding
+_WEIGHTS = (0.5, 1.0, 0.25)  # of a new class in the regression, against a base class
+_BALANCES = np.geomspace(0.25, 4, 33)  # that weight times the gain on its logit
+
+_USUAL_SHOTS = 5
+_TRIAL_CLASSES = 100
+_TRIAL_EXAMPLES = 8000
+_TRIAL_KERNELS = 768
+_VARIANCE_EXAMPLES = 256
+
+
+class Settings(NamedTuple):
+    """GKEAL's settings, as the paper names them."""
+
+    beta: float
+    gamma: float
+    copies: float
+    xi: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +71,7 @@ class GkealHead(Head):
     shots: Array  # (classes,): photos counted after the base session
     copies: float  # zero turns the augmentation off
     xi: float
-    class_size: float  # the mean over the base classes
+    class_size: float  # a new class is damped once its examples outweigh this
     scale: float
     balance: Array | None = None  # (classes,): the weight of one example, where all classes weigh the same
 
@@ -60,25 +82,40 @@ class GkealHead(Head):
         labels: Array,
         *,
         kernels: int = _KERNELS,
-        beta: float = _BETA,
-        gamma: float = _GAMMA,
+        beta: float | None = None,
+        gamma: float | None = None,
         copies: float | None = None,
-        xi: float = 1.0,
+        xi: float | None = None,
         **options: Any,
     ) -> Self:
-        """`kernels=0` is plain ridge regression, and `copies=0` leaves out the augmentation."""
+        """Settings that are None are chosen by a trial in which half of the base classes arrive as new ones.
+
+        Args:
+            vectors: (examples, views, width).
+            labels: (examples,).
+            kernels: How many centres to draw from the examples. 0 is plain ridge regression.
+            beta: The kernel's sharpness.
+            gamma: The ridge.
+            copies: How many augmented copies a shot counts as. 0 leaves out the augmentation.
+            xi: The factor on the copies' embeddings. It is chosen only together with `copies`, and is otherwise 1.
+            **options: Other heads' settings.
+        """
         classes = int(labels.max()) + 1
-        flat = vectors.reshape(-1, vectors.shape[-1])
-        drawn = np.random.RandomState(0).permutation(len(flat))[:kernels]
-        centres = normalized(flat[drawn].astype(np.float64))
+        centres = _drawn_centres(vectors, kernels)
+        class_size = len(labels) / classes
+        balance = None
+        if copies is not None or xi is not None:
+            xi = 1.0 if xi is None else xi
+            balance = max(1, class_size / (_USUAL_SHOTS * xi)) if copies is None else copies, xi
+        beta, gamma, copies, xi = _chosen_settings(vectors, labels, centres, beta, gamma, balance)
+        if balance is None:  # the trial has judged five shots as they are
+            class_size = max(class_size, _USUAL_SHOTS * copies * xi)
         kept, held = validation_split(vectors, labels)
         gram, targets = _moments(centres, beta, vectors[kept], labels[kept], np.ones(classes))
         gram[np.diag_indices_from(gram)] += gamma
         held_out = Readout(targets @ inverse(gram), centres=centres, beta=beta)(vectors[held, 0])
         more_gram, more_targets = _moments(centres, beta, vectors[~kept], labels[~kept], np.ones(classes))
         R = inverse(gram + more_gram)
-        class_size = len(labels) / classes
-        copies = max(1, class_size / (_USUAL_SHOTS * xi)) if copies is None else copies
         scale = fit_scale(held_out, labels[held])
         W = (targets + more_targets) @ R
         head = cls(centres, float(beta), R, W, np.zeros(classes), float(copies), float(xi), class_size, scale)
@@ -89,10 +126,11 @@ class GkealHead(Head):
         counts = np.bincount(labels)
         centres = normalized(vectors.reshape(-1, vectors.shape[-1])[:_KERNELS].astype(np.float64))
         balance = counts.mean() / counts
-        gram, targets = _moments(centres, _BETA, vectors, labels, balance)
-        gram[np.diag_indices_from(gram)] += _GAMMA
+        beta = _SHARPNESSES[0] / _spread(vectors)
+        gram, targets = _moments(centres, beta, vectors, labels, balance)
+        gram[np.diag_indices_from(gram)] += _RIDGES[0] * _variance(vectors, centres, beta)
         R = inverse(gram)
-        return cls(centres, _BETA, R, targets @ R, np.zeros(len(counts)), 0.0, 1.0, counts.mean(), 1.0, balance)
+        return cls(centres, beta, R, targets @ R, np.zeros(len(counts)), 0.0, 1.0, counts.mean(), 1.0, balance)
 
     def updated(self, vectors: Array, labels: Array) -> Self:
         """The supplement's recursion, equation (e). It equals the joint fit on a frozen backbone."""
@@ -156,6 +194,112 @@ class GkealHead(Head):
         # The copies that five shots need would let a class of twenty swamp the base classes. Each photo's
         # weight is fixed once it is in R, so such a class is damped here instead.
         return self.scale / (self.shots * self.copies * self.xi / self.class_size).clip(min=1) ** _DAMPING
+
+
+class _Rehearsal:
+    """Some base classes as the base, and the others as new classes of five shots, with held-out examples of both.
+
+    It is smaller than the real problem, so its examples and its ridge are weighted to match.
+    """
+
+    def __init__(self, vectors: Array, labels: Array, is_new: Array, kernels: int, class_size: float) -> None:
+        """`is_new` is a mask of the classes, and `class_size` is the mean size of a real base class."""
+        kept, held = validation_split(vectors, labels)
+        ranks = ranks_in_class(labels, np.where(kept, np.arange(len(labels)), np.inf))
+        old = kept & ~is_new[labels]
+        shots = kept & is_new[labels] & (ranks < _USUAL_SHOTS)
+        self.is_new = is_new
+        self.old = vectors[old], labels[old], np.full(len(is_new), class_size * (~is_new).sum() / old.sum())
+        self.shots = vectors[shots], labels[shots], _USUAL_SHOTS / np.bincount(labels[shots], None, len(is_new)).clip(1)
+        self.held = vectors[held, 0].astype(np.float64)
+        self.truth = labels[held]
+        self.centres = _drawn_centres(vectors[old], min(kernels, _TRIAL_KERNELS))
+        self.ridge_share = len(self.centres) / kernels if kernels else 1.0
+
+    def accuracies(self, beta: float, gammas: list[float], weights: Array, gains: Array) -> Array:
+        """(gammas, weights, gains), for the `weights` (count,) of a shot and each one's `gains` (count, gains)."""
+        old_gram, old_targets = _moments(self.centres, beta, *self.old)
+        new_gram, new_targets = _moments(self.centres, beta, *self.shots)
+        held = embed(self.held, self.centres, beta)
+        found = np.zeros((len(gammas), *gains.shape))
+        for (row, gamma), (column, weight) in itertools.product(enumerate(gammas), enumerate(weights)):
+            gram = old_gram + weight * new_gram
+            gram[np.diag_indices_from(gram)] += gamma * self.ridge_share
+            logits = held @ linalg.cho_solve(linalg.cho_factor(gram), (old_targets + weight * new_targets).T)
+            old = np.where(self.is_new, -np.inf, logits)
+            new = np.where(self.is_new, logits, -np.inf)
+            answers = np.where(gains[column, :, None] * new.max(1) > old.max(1), new.argmax(1), old.argmax(1))
+            found[row, column] = (answers == self.truth).mean(1)
+        return found
+
+
+def _chosen_settings(
+    vectors: Array,
+    labels: Array,
+    centres: Array,
+    beta: float | None,
+    gamma: float | None,
+    balance: tuple[float, float] | None,
+) -> Settings:
+    """Those that do best in the rehearsals, among the ones that agree with what is given. `balance` is (copies, ξ).
+
+    Copies scaled by ξ are the same as a weight of copies × ξ² in the regression and a gain of 1 / ξ on the logit.
+    """
+    class_size = len(labels) / (int(labels.max()) + 1)
+    rehearsals = _rehearsals(vectors, labels, len(centres), class_size)
+    betas = [sharpness / _spread(vectors) for sharpness in _SHARPNESSES] if beta is None else [beta]
+    if balance is None:
+        weights = np.array(_WEIGHTS) * class_size / _USUAL_SHOTS
+        gains = _BALANCES / np.array(_WEIGHTS)[:, None]
+    else:
+        copies, xi = balance if balance[0] else (1.0, 1.0)
+        weights = np.array([copies * xi**2])
+        gains = np.array([[1 / xi]])
+    tried = []
+    for beta in betas if len(centres) else betas[:1]:
+        gammas = [ridge * _variance(vectors, centres, beta) for ridge in _RIDGES] if gamma is None else [gamma]
+        scores = np.zeros((len(gammas), *gains.shape))
+        for rehearsal in rehearsals:
+            scores += rehearsal.accuracies(beta, gammas, weights, gains) / len(rehearsals)
+        # Smoothing finds the middle of a plateau, and a tie goes to the even balance.
+        peaks = (gaussian_filter1d(scores, 2) - 1e-6 * np.abs(np.linspace(-1, 1, gains.shape[1]))).argmax(2)
+        for (row, column), peak in np.ndenumerate(peaks):
+            gain = gains[column, peak]
+            settings = Settings(beta, gammas[row], *(balance or (weights[column] * gain**2, 1 / gain)))
+            tried.append((settings, scores[row, column, peak]))
+    return first_as_good(tried, len(rehearsals[0].truth) if rehearsals else 1)
+
+
+def _rehearsals(vectors: Array, labels: Array, kernels: int, class_size: float) -> list[_Rehearsal]:
+    """Two, in which each half of the classes is new in turn, or none where there is too little to hold out."""
+    sums, counts = class_sums(vectors, labels, int(labels.max()) + 1)
+    able = np.flatnonzero(counts > 1)
+    if len(able) < 2:
+        return []
+    by_length = able[np.linalg.norm(sums[able] / counts[able, None], axis=1).argsort()]  # whatever their rows are
+    classes = by_length[:: math.ceil(len(able) / _TRIAL_CLASSES)]
+    places = np.full(len(counts), -1)
+    places[classes] = np.arange(len(classes))
+    early = ranks_in_class(labels, np.arange(len(labels))) < _TRIAL_EXAMPLES // len(classes)
+    sample = (places[labels] >= 0) & early
+    halves = (np.arange(len(classes)) % 2 == half for half in (0, 1))
+    return [_Rehearsal(vectors[sample], places[labels[sample]], is_new, kernels, class_size) for is_new in halves]
+
+
+def _drawn_centres(vectors: Array, count: int) -> Array:
+    flat = vectors.reshape(-1, vectors.shape[-1])
+    return normalized(flat[np.random.RandomState(0).permutation(len(flat))[:count]].astype(np.float64))
+
+
+def _spread(vectors: Array) -> float:
+    """The mean squared distance between examples of unit length. The floor keeps a kernel from resolving rounding."""
+    return max(2 * float(normalized(vectors[:, 0]).var(0, dtype=np.float64).sum()), 0.1)
+
+
+def _variance(vectors: Array, centres: Array, beta: float) -> float:
+    """Of the examples' embeddings, summed over the kernels. The floor keeps the weights within float32's reach."""
+    embedded = embed(vectors[:: math.ceil(len(vectors) / _VARIANCE_EXAMPLES), 0].astype(np.float64), centres, beta)
+    return max(float(embedded.var(0).sum()), 1e-3 * max(1, len(centres)))
 
 
 def _moments(centres: Array, beta: float, vectors: Array, labels: Array, weights: Array) -> tuple[Array, Array]:

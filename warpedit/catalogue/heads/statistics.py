@@ -5,9 +5,9 @@ that stands for RᵀR, so that a small catalogue never holds a width × width ma
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from scipy import linalg, optimize, sparse
 from scipy.special import softmax
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 CHUNK = 2048  # examples at a time, so that float64 copies stay small
 _MOST_HELD_OUT_LOGITS = 20_000_000
@@ -146,6 +147,16 @@ def validation_split(vectors: Array, labels: Array) -> tuple[Array, Array]:
     chosen = np.flatnonzero(held)
     step = math.ceil(len(chosen) * (int(labels.max()) + 1) / _MOST_HELD_OUT_LOGITS)
     return ~held, chosen[:: max(1, step)]
+
+
+def first_as_good(tried: Sequence[tuple[T, float]], count: int) -> T:
+    """The first setting whose accuracy, on `count` held-out examples, is within one standard error of the best.
+
+    Held-out examples are few, and often near twins of the rest, so a small lead means nothing.
+    """
+    best = max(accuracy for _, accuracy in tried)
+    error = math.sqrt(best * (1 - best) / count)
+    return next(setting for setting, accuracy in tried if accuracy >= best - error)
 
 
 def fit_scale(logits: Array, labels: Array) -> float:

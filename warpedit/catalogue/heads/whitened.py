@@ -13,6 +13,7 @@ from warpedit.catalogue.heads.statistics import (
     Precision,
     chunks,
     class_sums,
+    first_as_good,
     fit_scale,
     grown,
     summed_into,
@@ -67,12 +68,8 @@ class WhitenedHead(Head):
             return super().fit(vectors, labels)
         trial = cls.of(vectors[kept], labels[kept])
         logits = {one: replace(trial, shrinkage=one).logits(vectors[held, 0]) for one in _SHRINKAGES}
-        hits = {one: float((logits[one].argmax(1) == labels[held]).mean()) for one in _SHRINKAGES}
-        # Held-out photos are few, and often near twins of the rest, so a small lead means nothing. Take
-        # the first within one standard error of the best.
-        best = max(hits.values())
-        error = math.sqrt(best * (1 - best) / len(held))
-        shrinkage = next(one for one in hits if hits[one] >= best - error)
+        tried = [(one, float((logits[one].argmax(1) == labels[held]).mean())) for one in _SHRINKAGES]
+        shrinkage = first_as_good(tried, len(held))
         chosen = replace(trial, shrinkage=shrinkage, scale=fit_scale(logits[shrinkage], labels[held]))
         return chosen.updated(vectors[~kept], labels[~kept])
 
