@@ -48,3 +48,23 @@ def test_a_file_that_the_hub_said_is_absent_stays_absent(cached, tmp_path):
     (cache / ".no_exist" / ("1" * 40) / "README.md").unlink()  # a card may state a prompt
     with pytest.raises(WarpeditError, match=r"has a README\.md"):
         load_backbone("me/encoder")
+
+
+@pytest.mark.parametrize("status", [404, 502])
+def test_a_mirror_may_say_that_a_file_is_absent_and_its_failure_does_not(hub, tmp_path, monkeypatch, status):
+    folder = tiny.tiny_encoder(tmp_path / "model")
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.repos["me/encoder"] = Repo(private=False, commits={"1" * 40: files})
+    follow = hub._follow
+
+    def without_headers(*arguments):
+        reply = follow(*arguments)
+        return (status, {}, {}) if reply[0] == 404 else reply
+
+    monkeypatch.setattr(hub, "_follow", without_headers)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits between its retries
+    if status == 404:
+        assert torch.equal(vectors_of("me/encoder"), vectors_of(folder))
+    else:
+        with pytest.raises(WarpeditError, match="Hub cannot be reached"):
+            load_backbone("me/encoder")

@@ -45,13 +45,15 @@ class Source:
         if self.place != "hub":
             return path if self.place == "folder" and (path := Path(self.name, name)).is_file() else None
         from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+        from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                return None  # as a mirror says it, without the Hub's own headers
             if try_to_load_from_cache(self.name, name, revision=self.revision) is _CACHED_NO_EXIST:
                 return None
             raise HubUnreachable(
