@@ -32,7 +32,7 @@ def test_a_week_in_a_catalogue(cli, tmp_path, folders, model_folder):
     answers = cli("predict", work, held_out / "mug", held_out / "apple" / "0.png", "--json").json
     assert [one["label"] for one in answers] == ["mug"] * 4 + ["apple"]
     assert (list(answers[0]), answers[0]["input"]) == (
-        ["input", "label", "score", "top", "familiarity"],
+        ["input", "label", "score", "top", "familiarity", "session"],
         str(held_out / "mug" / "0.png"),
     )
 
@@ -133,7 +133,7 @@ for arguments in (["--help"], ["add", "--help"], ["classes", sys.argv[1]], ["log
         main(arguments)
     except SystemExit as stop:
         assert not stop.code
-sys.exit(" ".join({"torch", "timm", "transformers", "datasets", "numpy"} & set(sys.modules)) or None)
+sys.exit(" ".join({"torch", "timm", "transformers", "datasets", "sklearn"} & set(sys.modules)) or None)
 """
 
 
@@ -144,9 +144,12 @@ def test_looking_at_a_workspace_loads_no_model_library(work):
 
 
 def test_predict_loads_no_basis(cli, work, folders, monkeypatch):
-    from warpedit.store.files import Files
+    from warpedit.store import tuned
 
-    read, roles = Files.read, []
-    monkeypatch.setattr(Files, "read", lambda self, one: roles.append(one.name.split("-")[0]) or read(self, one))
+    loaded = []
+    load = tuned.bases_from
+    monkeypatch.setattr(tuned, "bases_from", lambda *arguments: loaded.append(1) or load(*arguments))
     assert cli("predict", work, folders("new")).code == 0
-    assert set(roles) == {"model", "start", "state", "classifier"}
+    assert not loaded
+    assert cli("add", work, folders("more", ["mug"])).code == 0
+    assert loaded

@@ -169,9 +169,9 @@ def test_base_epochs_change_the_last_block_only(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tune": "warp"}, "--reference"),
-        ({"head": "gkeal"}, "--base"),
-        ({"base_epochs": 1}, "--base"),
+        ({"tune": "warp"}, "`reference`"),
+        ({"head": "gkeal"}, "`base`"),
+        ({"base_epochs": 1}, "`base`"),
         ({"base": "a", "reference": "b"}, "not both"),
         ({"base": "a", "head": "gkeal", "tune": "warp"}, "frozen"),
         ({"image_size": 5000}, "1024"),
@@ -189,8 +189,8 @@ def test_options_that_cannot_work_say_what_they_need(options, message):
         (lambda e: e.add({"mug": [photo("mug"), b"junk"]}), "cannot be read"),
         (lambda e: e.add({" ": [photo("mug")]}), "class name"),
         (lambda e: e.add({str(index): [b""] for index in range(50_000)}), "limit is 50,000"),
-        (lambda e: e.add(photos(["mug"]), max_drop=1), "--check"),
-        (lambda e: e.rename("apple", "bread"), "never merged"),
+        (lambda e: e.add(photos(["mug"]), max_drop=1), "`check`"),
+        (lambda e: e.rename("apple", "bread"), "merged only by `merge`"),
         (lambda e: e.remove("pear"), "no class 'pear'"),
         (lambda e: e.rollback(4), "from 0 to 0"),
         (lambda e: e.predict([PROBES[0], b"junk", 5]), "2 image"),

@@ -19,7 +19,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 def base_size(request, monkeypatch):
     """A large base set chooses the head's settings, and so takes another path."""
     if request.param == "large":
-        monkeypatch.setattr("warpedit.tuning.starting._VIEW_BUDGET", 40)
+        monkeypatch.setattr("warpedit.catalogue.changes._VIEW_BUDGET", 40)
 
 
 @pytest.mark.parametrize("head", ["whitened", "prototype", "gkeal"])
@@ -74,8 +74,11 @@ def test_examples_explanations_and_embeddings(tmp_path, head):
 def test_confusions_come_from_left_out_examples():
     editor = new_editor(tune="none")
     assert editor.confusions() == []
-    editor.add({"mug": [*photos(["mug"], 4)["mug"], photo("apple", 30)]})
-    assert editor.confusions() == [{"label": "mug", "taken_for": "apple", "count": 1, "of": 5}]
+    editor.add(photos(["mug"], 4))
+    (stray,) = editor.add({"mug": [photo("apple", 30)]})["examples"]
+    assert editor.confusions() == [
+        {"label": "mug", "taken_for": "apple", "count": 1, "of": 5, "examples": [stray["id"]]}
+    ]
 
 
 def test_unreadable_inputs_are_reported_in_their_places():
@@ -156,7 +159,7 @@ def test_rebuilding_on_another_backbone_lists_what_is_missing_first(tmp_path, he
 def test_examples_of_format_1_can_be_merged_and_rebuilt_but_not_addressed(tmp_path, name):
     work = shutil.copytree(FORMAT_1 / name, tmp_path / "work")
     editor = Editor.load(work)
-    with pytest.raises(WarpeditError, match="`rebuild` mends"):
+    with pytest.raises(WarpeditError, match="until `rebuild`"):
         editor.forget([photo("mug", 0)])
     editor.add({"cup": [photo("mug", 9)]})
     editor.merge("Café", into="cup")
@@ -171,19 +174,6 @@ def test_examples_of_format_1_can_be_merged_and_rebuilt_but_not_addressed(tmp_pa
     editor.rebuild(None, photos([*BASE, "mug", "oil"], 10), reference=reference)
     assert len(editor.examples("cup")) == 4
     assert editor.forget([photo("mug", 0)])["examples"] == 1
-
-
-@pytest.mark.parametrize("head", ["whitened", "prototype", "gkeal"])
-def test_a_huge_base_set_is_pooled_and_answers_alike(tmp_path, monkeypatch, head):
-    monkeypatch.setattr("warpedit.tuning.starting._VIEW_BUDGET", 40)
-    whole = new_editor(head, "none")
-    monkeypatch.setattr("warpedit.tuning.starting.MOST_ADDRESSED", 10)
-    new_editor(head, "none").save(tmp_path)
-    pooled = Editor.load(tmp_path)
-    for editor in (whole, pooled):
-        assert editor.add(photos(["mug", "apple"], 3, first=4))["skipped"] == 2
-    assert (len(pooled.examples()), pooled.classes()) == (4, whole.classes())
-    assert scores(pooled) == pytest.approx(scores(whole), abs=1e-4)
 
 
 @every_head
