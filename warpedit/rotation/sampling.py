@@ -27,7 +27,7 @@ _LOOKALIKES_PER_EXAMPLE = 8
 
 def sample_inputs(
     model: nn.Module,
-    count: int = 128,
+    count: int = 64,
     length: int = 64,
     *,
     tokenizer: Any = None,

@@ -29,7 +29,7 @@ from warpedit.rotation.calibration import PASS_BYTES, basis_bytes, default_direc
 from warpedit.rotation.lora import trainable_factors
 
 LENGTH = 64
-OLD_TOKENS = 128 * 64  # what `sample_inputs` writes by default
+OLD_TOKENS = 128 * 64  # as in the sweep
 
 
 class Loop:
