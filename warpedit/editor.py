@@ -89,7 +89,7 @@ class Editor:
             tune: "warp", "none" or "full". The default is "warp" with `base` photos and a linear head, else "none".
             base_epochs: Epochs of training the last blocks on `base` first. By default, trials on held-out base
                 photos choose whether and how to adapt the model. 0 leaves it as it is.
-            time_budget: About how many seconds those trials and their training may take.
+            time_budget: About how many seconds those trials may take, and the training in each later large session.
             image_size: The side of the square that photos are resized to. The default is the model's own.
             seed: Seeds the augmentation.
             layers: The layers to tune, as for `rotate_model`.
@@ -173,6 +173,7 @@ class Editor:
         label_column: str | None = None,
         text_column: str | None = None,
         top_up: bool = False,
+        time_budget: float | None = None,
     ) -> results.AddReport:
         """Teach new classes, or give known ones more examples. One that is already counted is skipped.
 
@@ -182,6 +183,7 @@ class Editor:
             check: Labelled DATA of the old classes, on which forgetting is measured.
             max_drop: The most points of accuracy that the old classes may lose on `check`.
             top_up: Whether the name of one of the model's own classes means that class, and is no clash.
+            time_budget: About how many seconds a large session may spend on training, in place of the workspace's.
 
         Returns:
             The new session's number, what each class gained, the examples' ids, and the forgetting that was measured.
@@ -192,7 +194,7 @@ class Editor:
         items = read_items(data, Columns(split, image_column, label_column, text_column), kind=self.kind)
         held_out = self._held_out(check, None, image_column, label_column, text_column)
         with self._turn:
-            self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run, top_up)
+            self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run, top_up, time_budget)
         return report
 
     def forget(self, examples: Any, *, erase: bool = False) -> results.Correction:

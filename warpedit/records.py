@@ -1,6 +1,8 @@
 """Settings and history as validated, frozen records. Nothing here imports torch."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -41,8 +43,25 @@ def resolve_tune(head: str, tune: str | None) -> str:
     return tune or ("warp" if tunable and head != "appended" else "none")
 
 
+class SessionSize(NamedTuple):
+    """At least so many photos, in at least so many classes that have so many each."""
+
+    photos: int
+    classes: int
+    each: int
+
+    def holds(self, labels: Iterable[int]) -> bool:
+        """Whether a session with these labels, one for each photo, has this size."""
+        counts = [count for count in Counter(labels).values() if count >= self.each]
+        return len(counts) >= self.classes and sum(counts) >= self.photos
+
+
+# From here on there are enough photos to train for some epochs, and to hold some out for a trial.
+LARGE_SESSION = SessionSize(photos=100, classes=4, each=10)
+
 # What the old classes need does not shrink with the model, so a small one must freeze a larger share.
-_LEAST_FROZEN, _MOST_FRACTION = 2**15, 0.3
+_LEAST_FROZEN = 2**15
+_MOST_FRACTION = 0.3
 
 
 class Tuning(Record):
@@ -63,11 +82,13 @@ class Tuning(Record):
     views: Annotated[int, Field(ge=1, le=6)] | None = None  # of each photo; None leaves it to the model
     augment: bool = True  # a different view of each photo at each step
     refresh: bool = True  # count the new photos as the tuned backbone sees them
+    drift: bool = True  # with `refresh`, also move the stored vectors to match the tuned backbone
+    time_budget: Annotated[float, Field(ge=0)] | None = None  # seconds for a large session; 0 treats it as a few shots
     basis_photos: int = Field(default=256, ge=1)
-    score_photos: Annotated[int, Field(ge=1)] | None = 256  # None scores on every base photo
+    score_photos: Annotated[int, Field(ge=1)] | None = 256  # None scores on every photo
     score_batch: int = Field(default=1, ge=1, le=1024)  # base photos whose gradients are summed before |·|
     precision: Literal["auto", "bf16", "float32"] = "auto"
-    turned: bool = False  # view v of a photo is turned by v quarters
+    turned: bool = False  # view v of a photo is turned by v quarters, unless its class has an up
 
     def views_for(self, head: HeadSpec) -> int:
         """How many views of each photo this head counts."""
@@ -95,6 +116,7 @@ PAPER_TUNING = Tuning(
     cosine_scale=16,
     augment=False,
     refresh=False,
+    time_budget=0,
     basis_photos=2560,
     score_photos=None,
     score_batch=60,

@@ -89,8 +89,10 @@ class SessionResult(NamedTuple):
 
     snapshot: Snapshot
     untuned: Classifier  # with the new examples as they were before tuning, which would flatter an estimate from them
-    change: "Change | None" = None  # to the tuned layers
-    losses: Sequence[float] = ()  # at each tuning step
+    change: "Change | None" = None  # to the weights
+    losses: Sequence[float] = ()  # at each step of a few shots' tuning
+    choice: str | None = None  # how a large session changed the backbone, in words
+    turned: bool = False  # whether this first session found that the photos have no up
 
 
 def own_labels(backbone: Backbone) -> list[str]:

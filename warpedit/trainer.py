@@ -19,12 +19,11 @@ from warpedit.records import Tuning, parse, resolve_tune
 from warpedit.runtime import uncompiled
 from warpedit.snapshot import readout_module
 from warpedit.store.run import Run, read_run, write_run
-from warpedit.tuning.learning import learn
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.samples import LoaderSamples, as_model_input
-from warpedit.tuning.starting import from_base
-from warpedit.tuning.twins import twin
+from warpedit.tuning.sessions import from_base, learn
+from warpedit.tuning.weights import shallow_copy
 
 
 class SessionTrainer:
@@ -58,9 +57,12 @@ class SessionTrainer:
     ) -> None:
         if head == "appended":
             raise WarpeditError("The appended head extends a model's own, so it needs the Editor.")
+        if ignored := [name for name in ("turned", "time_budget") if settings.get(name)]:
+            raise WarpeditError(f"`{ignored[0]}` is for photos that the Editor augments itself. Leave it out.")
         if isinstance(settings.get("layers"), str) and settings["layers"] != "auto":
             settings["layers"] = [settings["layers"]]
-        self._head, self._tune = HeadSpec(head), resolve_tune(head, tune)
+        self._head = HeadSpec(head)
+        self._tune = resolve_tune(head, tune)
         self._tuning = parse(Tuning, settings, "The tuning settings")
         self._processes = Processes(accelerator, device)
         self._model = uncompiled(model).to(self._processes.device)
@@ -72,8 +74,10 @@ class SessionTrainer:
     ) -> Self:
         """Go on from `save`. `model` is the one that the saved trainer started from, or ended with."""
         trainer = cls(model, accelerator=accelerator, device=device)
-        run = read_run(path, twin(trainer._model), trainer._processes)
-        trainer._head, trainer._tune, trainer._tuning = run.plan.head, run.plan.tune, run.plan.tuning
+        run = read_run(path, shallow_copy(trainer._model), trainer._processes)
+        trainer._head = run.plan.head
+        trainer._tune = run.plan.tune
+        trainer._tuning = run.plan.tuning
         trainer._publish(run)
         return trainer
 
@@ -86,7 +90,7 @@ class SessionTrainer:
     def fit_base(self, loader: Iterable[Any]) -> None:
         """Build the head from the base classes, and protect what they need."""
         samples = LoaderSamples(loader)
-        backbone = twin(self._model)
+        backbone = shallow_copy(self._model)
         classes = _with_labels(Classes(), samples.labels, 0)
         example = samples.batch([(0, 0)])
         plan = Plan.make(backbone, example, self._head, self._tune, self._tuning, self._processes, compact=False)
@@ -131,7 +135,8 @@ class SessionTrainer:
         """With the caller's model as it is now, since they may have changed it or loaded weights into it."""
         if self._run is None:
             raise WarpeditError("There are no classes yet. Call fit_base(loader) first.")
-        plan, snapshot = self._run.plan, self._run.snapshot
+        plan = self._run.plan
+        snapshot = self._run.snapshot
         theirs = plan.weights_in(self._model)
         # Rounding a tuned layer to half precision at every session would lose most of its change.
         exact = {
@@ -139,7 +144,7 @@ class SessionTrainer:
             for name, ours in plan.weights_in(snapshot.backbone).items()
             if theirs[name].dtype != ours.dtype and ours.to(theirs[name]).equal(theirs[name])
         }
-        return replace(self._run, snapshot=replace(snapshot, backbone=twin(self._model, exact)))
+        return replace(self._run, snapshot=replace(snapshot, backbone=shallow_copy(self._model, exact)))
 
     @torch.no_grad()
     def _publish(self, run: Run) -> None:

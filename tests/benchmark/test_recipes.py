@@ -151,13 +151,13 @@ def test_other_base_photos_train_another_base_model_in_the_same_folder(cli, stra
 
 def test_a_run_resumes_from_base_training_and_from_a_method(cli, data, straight, tmp_path, monkeypatch):
     out, expected = straight
-    schedule, run, calls = base._schedule, experiment.Experiment.run, []
+    batches, run, calls = base._batches, experiment.Experiment.run, []
 
     def fail():
         raise WarpeditError("stopped")
 
     with monkeypatch.context() as patch:
-        patch.setattr(base, "_schedule", lambda settings, epoch: fail() if epoch > 2 else schedule(settings, epoch))
+        patch.setattr(base, "_batches", lambda *given: fail() if given[-2] == 2 else batches(*given))
         assert cli(*resnet20(data, tmp_path / "b")).code == 1
     monkeypatch.setattr(
         experiment.Experiment, "run", lambda *a: fail() if calls.append(a[1:3]) or len(calls) == 4 else run(*a)

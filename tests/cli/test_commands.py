@@ -63,7 +63,6 @@ def test_a_failed_check_reports_and_exits_non_zero(cli, work, folders):
         ("init work --model ./modle", "already a workspace"),
         ("init new --model x --tune warp", "--reference"),
         ("init new --model x --head linear", "linear"),
-        ("init new --model x --empty --tune warp", "--base"),
         ("init new --model x --base work --seed 99999999999999999999", "64 bits"),
         ("init new --model x --base work --base-epochs 99999999", "10,000"),
         ("init new --model x --base work --labels names.txt", "--labels"),

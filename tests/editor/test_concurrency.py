@@ -57,7 +57,7 @@ def test_5000_predictions_beside_adds_and_rollbacks_each_come_from_one_whole_ses
 def test_reading_does_not_wait_for_a_change(monkeypatch):
     editor, inside, release = new_editor(), threading.Event(), threading.Event()
     before = scores(editor)
-    monkeypatch.setattr("warpedit.tuning.steps.Stepper.step", lambda *_: (inside.set(), release.wait(60)))
+    monkeypatch.setattr("warpedit.tuning.few_shot.PolyakSGD.step", lambda *_: (inside.set(), release.wait(60)))
     with ThreadPoolExecutor(1) as pool:
         adding = pool.submit(editor.add, photos(["mug"]))
         assert inside.wait(60)

@@ -10,7 +10,7 @@ from tests.builders import BASE, PROBES, photos, scores, tiny_timm
 from warpedit import Editor, WarpeditError, rotate_model
 from warpedit.editing.start import Method
 from warpedit.encoders.loading import load_backbone
-from warpedit.tuning.encoder import Cache
+from warpedit.tuning.features import Cache
 
 TRANSFORMER = {"embed_dim": 24, "depth": 3, "num_heads": 2}
 TIMM = {

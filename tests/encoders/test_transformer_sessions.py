@@ -8,7 +8,7 @@ from tests.builders import BASE, new_editor, photos
 from tests.encoders.test_architectures import build
 from warpedit import Editor
 from warpedit.editing import learners
-from warpedit.tuning.attention import quickest_attention
+from warpedit.tuning.kernels import fast_attention
 from warpedit.tuning.samples import ItemSamples
 
 
@@ -41,5 +41,5 @@ def test_long_attention_is_rounded_only_at_its_end(monkeypatch, mask):
     query, key, value = torch.randn(3, 2, 2, 130, 8).bfloat16()
     exact = mask.float() if mask is not None and mask.is_floating_point() else mask
     expected = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), attn_mask=exact)
-    with torch.autocast("cpu", torch.bfloat16), quickest_attention(torch.device("cpu"), bf16=True):
+    with torch.autocast("cpu", torch.bfloat16), fast_attention(torch.device("cpu"), bf16=True):
         assert F.scaled_dot_product_attention(query, key, value, attn_mask=mask).equal(expected.bfloat16())

@@ -21,8 +21,7 @@ from tests.encoders.text_builders import (
 from tests.text.conftest import BASE, PROBES, write_table
 from warpedit import Editor, WarpeditError
 from warpedit.tuning import plan
-from warpedit.tuning.prefix import WHOLE
-from warpedit.tuning.ragged import is_ragged
+from warpedit.tuning.prefix import WHOLE, has_tokens
 
 HEADS = ["logistic", "whitened", "prototype", "gkeal", "appended"]
 
@@ -112,8 +111,8 @@ def test_tuning_through_the_kept_prefix_equals_running_the_whole_model(tmp_path,
         return editor._version.origin.tuned.plan.split(), editor.embed(PROBES) - before
 
     split, change = tuned()
-    monkeypatch.setattr(plan, "find_ragged_split", lambda *_: WHOLE)
-    assert is_ragged(split)
+    monkeypatch.setattr(plan, "find_split", lambda *_: WHOLE)
+    assert has_tokens(split)
     assert 0 < np.linalg.norm(change - tuned()[1]) + 1e-9 < 0.02 * np.linalg.norm(change)
 
 

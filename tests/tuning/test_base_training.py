@@ -5,8 +5,7 @@ from torch import nn
 
 from warpedit import WarpeditError
 from warpedit.records import BaseTraining, parse
-from warpedit.tuning.base import train_base
-from warpedit.tuning.base_loss import BaseLoss, find_other_view
+from warpedit.tuning.base import BaseLoss, find_other_view, train_base
 from warpedit.tuning.processes import Processes
 
 LABELS = torch.arange(48) % 3
@@ -52,7 +51,7 @@ def test_contrast_sees_two_different_views_of_each_photo():
 
 def test_contrast_rewards_matching_views():
     photos, labels = torch.eye(4), torch.zeros(8, dtype=torch.long)
-    loss = BaseLoss(nn.Identity(), photos[:1], torch.zeros(4), BaseTraining(epochs=1, cosine_scale=16, contrast=0.5))
+    loss = BaseLoss(nn.Identity(), photos[:1], BaseTraining(epochs=1, cosine_scale=16, contrast=0.5))
     assert loss(photos.repeat(2, 1), labels).item() == pytest.approx(0, abs=1e-4)
     assert loss(torch.cat([photos, photos.flip(0)]), labels).item() == pytest.approx(0.5 * 16, abs=1e-3)
     assert find_other_view(torch.zeros(8, 8)).exp().item() == pytest.approx(7)  # a photo never picks itself

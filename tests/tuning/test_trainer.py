@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from tests.rotation.cases import train
 from warpedit import SessionTrainer, WarpeditError, protect, rotate_model
 from warpedit.records import PAPER_TUNING, Tuning
+from warpedit.tuning.few_shot import PolyakSGD
 from warpedit.tuning.prefix import Prefix, find_split
 from warpedit.tuning.spool import Spool
-from warpedit.tuning.steps import Stepper
 
 MEANS = torch.randn(9, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -80,7 +80,7 @@ def test_the_fast_path_takes_the_steps_of_the_public_transform():
 @pytest.mark.parametrize(("ways", "shots", "share"), [(5, 5, 1), (10, 1, 1), (1, 5, 0.2), (5, 20, 0.25)])
 def test_few_classes_or_many_shots_take_shorter_steps(ways, shots, share):
     weight, gradient = torch.tensor([100.0, 0]), torch.tensor([0, 2.0])
-    Stepper([weight], Tuning(), torch.arange(ways).repeat(shots)).step(0.1, [gradient])
+    PolyakSGD([weight], Tuning(), torch.arange(ways).repeat(shots)).step(0.1, [gradient])
     assert -float(weight @ gradient) == pytest.approx(0.75 * share * 0.1)  # the fall in the loss, to first order
 
 

@@ -69,7 +69,7 @@ def _resized_crops(samples: ItemSamples) -> Draw:
     size = samples.backbone.image_size
 
     def one(index: int, epoch: int) -> Tensor:
-        image, dice = samples.items[index].open(), random.Random(f"{samples.key(index)}/{epoch}")
+        image, dice = samples.items[index].open(), random.Random(f"{samples.random_key(index)}/{epoch}")
         area, ratio = image.width * image.height * dice.uniform(0.08, 1), (4 / 3) ** dice.uniform(-1, 1)
         width, height = min(image.width, math.sqrt(area * ratio)), min(image.height, math.sqrt(area / ratio))
         left, top = dice.uniform(0, image.width - width), dice.uniform(0, image.height - height)
@@ -90,7 +90,7 @@ def _auto_augmented(samples: ItemSamples) -> Draw:
     flip = transforms.RandomHorizontalFlip()
 
     def one(index: int, epoch: int) -> Tensor:
-        dice = random.Random(f"{samples.key(index)}/{epoch}")
+        dice = random.Random(f"{samples.random_key(index)}/{epoch}")
         torch.default_generator.manual_seed(dice.getrandbits(32))  # torchvision takes no generator
         image = flip(dice.choice(crops)(ImageOps.fit(samples.items[index].open(), (size, size))))
         return samples.backbone.prepare(distort(image) if dice.random() < 0.5 else image)

@@ -8,7 +8,7 @@ from warpedit.benchmark.layouts import Corpus, list_entry
 from warpedit.benchmark.recipe import Method, Recipe
 from warpedit.data.items import Item
 from warpedit.errors import WarpeditError, listing, suggest
-from warpedit.tuning.encoder import chunks
+from warpedit.tuning.features import chunks
 
 
 class Schedule:

@@ -102,6 +102,7 @@ class AddReport(Added):
     frozen_of_freezable: float | None
     forgetting: Forgetting | Literal["not measured"]
     calibration_stale: bool
+    adaptation: str | None  # how a large session changed the backbone, in words
 
 
 class Rejected(TypedDict):

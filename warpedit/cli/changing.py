@@ -35,6 +35,9 @@ def add(
     device: Device = None,
     top_up: Annotated[bool, typer.Option("--top-up", help="Take examples of the model's own classes too.")] = False,
     file: File = None,
+    time_budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="For training the backbone on a large session.")
+    ] = None,
 ) -> None:
     """Teach new classes, or give known ones more examples.
 
@@ -57,6 +60,7 @@ def add(
                 check=check,
                 max_drop=max_drop,
                 top_up=top_up,
+                time_budget=time_budget,
                 split=split,
                 image_column=image_column,
                 label_column=label_column,
@@ -129,6 +133,8 @@ def _show_added(report: AddReport) -> None:
             for c in report["classes"]
         ),
     )
+    if report["adaptation"]:
+        say(f"Adapted the backbone: {report['adaptation']}.")
     _show_forgetting(report["forgetting"])
     if report["frozen_share"] is not None:
         frozen = percent(report["frozen_share"])

@@ -71,7 +71,7 @@ def init(
     text_column: TextColumn = None,
     device: Device = None,
     time_budget: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="For choosing how to adapt the model to --base.")
+        float | None, typer.Option(min=0, metavar="SECONDS", help="For adapting the model to each large session.")
     ] = None,
 ) -> None:
     """Create a workspace from a pretrained model.

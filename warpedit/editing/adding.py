@@ -14,16 +14,25 @@ from warpedit.data.items import Items, checked, distinct
 from warpedit.editing.answers import warn_if_stale
 from warpedit.editing.learners import Labelled, Learner, learner_of
 from warpedit.editing.measuring import TestSet
+from warpedit.editing.start import check_time_budget
 from warpedit.editing.version import Version
 from warpedit.errors import CheckFailed, WarpeditError, listing
+from warpedit.records import LARGE_SESSION
 from warpedit.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
 
 def add(
-    version: Version, items: Items, check: Items | None, max_drop: float | None, dry_run: bool, top_up: bool = False
+    version: Version,
+    items: Items,
+    check: Items | None,
+    max_drop: float | None,
+    dry_run: bool,
+    top_up: bool = False,
+    time_budget: float | None = None,
 ) -> tuple[Version, AddReport]:
+    learner = _learner(version, time_budget)
     if max_drop is not None and (check is None or not max_drop >= 0):
         raise WarpeditError("`max_drop` takes a number of points, 0 or more, and needs `check` data to measure on.")
     before = version.snapshot
@@ -36,11 +45,13 @@ def add(
     if not items.items:
         return version, _report(version, before, [], len(items.skipped))
 
-    learner = learner_of(version.origin)
-    result = learner.learn(before, Labelled.by_name(classes, items), version.next_number)
+    examples = Labelled.by_name(classes, items)
+    result = learner.learn(before, examples, version.next_number)
     after = result.snapshot
     report = _report(version, after, added_classes(before.classifier, result.untuned), len(items.skipped))
     report["examples"] = after.classifier.describe(after.classifier.examples.newest)
+    report["adaptation"] = result.choice
+    _suggest_tuning(version, examples)
     accuracy = None
     if test:
         forgetting, accuracy = _on_check_data(learner, before, after, test)
@@ -54,10 +65,37 @@ def add(
 
     stored = {"classes": report["classes"]}  # the rest names the user's files
     summary = _summary(report["classes"], items.noun)
-    version = version.then(after, "add", summary, change=result.change, report=stored, accuracy=accuracy)
+    summary += f"; {result.choice}" if result.choice else ""
+    origin = version.origin.after(version.workspace, result)
+    version = version.then(after, "add", summary, change=result.change, report=stored, accuracy=accuracy, origin=origin)
     report["session"] = version.session.number
     warn_if_stale(after.classifier)
     return version, report
+
+
+def _learner(version: Version, time_budget: float | None) -> Learner:
+    learner = learner_of(version.origin)
+    if time_budget is None:
+        return learner
+    check_time_budget(time_budget)
+    if learner.plan is None or version.backbone.kind != "image":
+        raise WarpeditError(
+            "`time_budget` is for training on many photos, which this workspace never does. Leave it out."
+        )
+    return learner.with_tuning(time_budget=time_budget)
+
+
+def _suggest_tuning(version: Version, examples: Labelled) -> None:
+    """Where the backbone is frozen by default, and this session is large enough to have improved it."""
+    setup = version.origin.setup
+    by_default = setup.head == "appended" or version.started_empty
+    able = setup.tune == "none" and setup.spec.kind.tunable and version.backbone.kind == "image"
+    if by_default and able and LARGE_SESSION.holds(examples.rows):
+        logger.warning(
+            "This session is large enough to have gained from tuning, which often adds several points of accuracy. "
+            'The backbone of this workspace is frozen. To try it, start another with `tune="warp"`%s.',
+            " and `reference`" if setup.head == "appended" else "",
+        )
 
 
 def _uncounted(items: Items, classifier: Classifier, classes: Classes) -> Items:
@@ -93,6 +131,7 @@ def _report(version: Version, after: Snapshot, classes: list[AddedClass], skippe
         frozen_of_freezable=shares.frozen_of_freezable,
         forgetting="not measured",
         calibration_stale=bool(calibration and calibration.stale),
+        adaptation=None,
     )
 
 

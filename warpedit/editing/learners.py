@@ -4,9 +4,9 @@ Nothing else in this package knows which of the two it has, so a frozen workspac
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -47,6 +47,9 @@ class Frozen:
     tuning: Tuning  # of which only the views apply
     seed: int
     plan = None
+
+    def with_tuning(self, **settings: Any) -> Self:
+        return replace(self, tuning=self.tuning.model_copy(update=settings))
 
     def from_base(self, backbone: Backbone, base: Labelled) -> Snapshot:
         """Session 0, with a new head."""

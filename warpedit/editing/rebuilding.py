@@ -93,7 +93,7 @@ def rebuild(
         provenance = setup.model_dump(include={"model", "licence", "base_epochs", "adaptation"})
     else:
         method = Method(setup.head, setup.tune, epochs=setup.base_epochs if epochs is None else epochs, seed=setup.seed)
-        learner = method.learner(backbone, version.device)
+        learner = method.learner(backbone, version.device).with_tuning(time_budget=setup.tuning.time_budget)
         provenance = provenance | {"base_epochs": method.epochs}
     sessions = _by_session(found.examples, final)
     start = Start(learner, Snapshot.empty(backbone, learner.spec), None)
@@ -102,18 +102,21 @@ def rebuild(
         start = Start(learner, _own_classes(version, learner, backbone, references), None)
     elif references:
         raise WarpeditError("`reference` is for a workspace that keeps its model's own classes, and this one does not.")
-    elif sessions and (0 in sessions or setup.tune == "warp"):
+    elif sessions and (0 in sessions or setup.tune == "warp") and not version.started_empty:
         start = method.from_base(learner, backbone, _labelled(Classes(), final, sessions.pop(min(sessions))))
     learner, snapshot, adaptation = start
     layer_changes = []
     for number, pairs in track(sessions.items(), "Teaching the sessions again"):
         result = learner.learn(snapshot, _labelled(snapshot.classes, final, pairs), number)
+        if not len(snapshot.classes):
+            learner = learner.with_tuning(turned=result.turned)
         snapshot = result.snapshot
         layer_changes += [result.change] if result.change else []
     snapshot = snapshot.with_classifier(_finished(version, snapshot, found.inputs))
 
     provenance |= {"seed": setup.seed} | ({"adaptation": adaptation} if adaptation else {})
-    origin = Origin.put(version.workspace, start.snapshot, learner.tuning, learner.plan, **provenance)
+    first = replace(start.snapshot, spaces=snapshot.spaces)  # an empty start has its bases from a later session
+    origin = Origin.put(version.workspace, first, learner.tuning, learner.plan, **provenance)
     summary = f"Rebuilt {len(final)} classes from {len(found.examples)} examples"
     summary += f" on {origin.setup.model}" if origin.setup.model else ""
     return started(version.workspace, origin, snapshot, "rebuild", summary, layer_changes)

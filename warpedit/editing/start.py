@@ -41,18 +41,17 @@ class Method:
     layers: str | Sequence[str] = "auto"
     epochs: int | None = 0  # None finds out what adapting to the base set pays
     seed: int = 0
-    seconds: float | None = None  # for finding that out
+    seconds: float | None = None  # for finding that out, and for each later session that is large
 
     def __post_init__(self) -> None:
         if not 0 <= (self.epochs or 0) <= MOST_EPOCHS:
             raise WarpeditError(f"`base_epochs` is {self.epochs}. It must be from 0 to {MOST_EPOCHS:,}.")
         if not -(2**63) <= self.seed < 2**63:
             raise WarpeditError("`seed` is too large. It must fit in 64 bits.")
-        if self.seconds is not None and not 0 <= self.seconds < math.inf:
-            raise WarpeditError(f"`time_budget` is {self.seconds}. It is a number of seconds, from 0.")
-        if self.seconds and not self.adapts:
+        check_time_budget(self.seconds)
+        if self.seconds and (self.epochs is not None or self.tune == "none" or self.layers != "auto"):
             raise WarpeditError(
-                "`time_budget` is for choosing how to adapt the model to `base`. That is off with `base_epochs`, "
+                "`time_budget` is for choosing how to adapt the model to many photos. That is off with `base_epochs`, "
                 "with chosen layers, and where the backbone is frozen."
             )
 
@@ -69,6 +68,7 @@ class Method:
 
     def learner(self, backbone: Backbone, device: torch.device) -> Learner:
         tuning = REFERENCE_TUNING if self.head == "appended" else Tuning()
+        tuning = tuning.model_copy(update={"time_budget": self.seconds})
         if self.layers != "auto":
             names = [self.layers] if isinstance(self.layers, str) else list(self.layers)
             tuning = tuning.model_copy(update={"layers": names})
@@ -80,7 +80,7 @@ class Method:
         if self.adapts or self.epochs:
             from warpedit.editing.tuned import adapted
 
-            learner, backbone, adaptation = adapted(learner, backbone, base, self.epochs, self.seconds)
+            learner, backbone, adaptation = adapted(learner, backbone, base, self.epochs)
         return Start(learner, learner.from_base(backbone, base), adaptation)
 
 
@@ -95,8 +95,6 @@ def resolve_method(
         raise WarpeditError(f"`empty` starts with no classes and no examples, so it cannot go with `{option}`.")
     if (base or empty) and head == "appended":
         raise WarpeditError("The appended head keeps the model's own classes. Leave out `base` and `empty` to get it.")
-    if empty and tune == "warp":
-        raise WarpeditError('`tune="warp"` protects what the base classes need, and `empty` has none. Use `base`.')
     if base or empty:
         return head or "whitened", resolve_tune(head or "whitened", tune or ("none" if empty else None))
     if head not in (None, "appended") or epochs:
@@ -108,6 +106,11 @@ def resolve_method(
             "few hundred ordinary unlabelled ones, or `base` with labelled ones."
         )
     return "appended", resolve_tune("appended", tune)
+
+
+def check_time_budget(seconds: float | None) -> None:
+    if seconds is not None and not 0 <= seconds < math.inf:
+        raise WarpeditError(f"`time_budget` is {seconds}. It is a number of seconds, from 0.")
 
 
 def check_present(*sources: Any) -> None:

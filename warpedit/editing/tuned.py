@@ -1,8 +1,8 @@
 """The editor's one door to the tuning code. It has the methods of `learners.Frozen`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,14 +12,14 @@ from warpedit.data.items import Item
 from warpedit.editing.learners import Labelled, Learner
 from warpedit.encoders.backbone import Backbone
 from warpedit.records import Tuning
+from warpedit.runtime import device_of
 from warpedit.snapshot import SessionResult, Snapshot
-from warpedit.tuning.adapting import adapt
-from warpedit.tuning.encoder import Cache
-from warpedit.tuning.learning import learn
+from warpedit.tuning import sessions
+from warpedit.tuning.features import Cache
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.samples import ItemSamples
-from warpedit.tuning.starting import from_base, from_own_classes, train_on_base
+from warpedit.tuning.training import train_alone
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,19 @@ class Tuned:
     def tuning(self) -> Tuning:
         return self.plan.tuning
 
+    def with_tuning(self, **settings: Any) -> Self:
+        return replace(self, plan=self.plan.with_tuning(**settings))
+
     def from_base(self, backbone: Backbone, base: Labelled) -> Snapshot:
-        return from_base(self.plan, backbone, base.classes, ItemSamples(base.items, base.rows, backbone, self.seed))
+        return sessions.from_base(self.plan, backbone, base.classes, _samples(base, backbone, self.seed))
 
     def from_own_classes(self, backbone: Backbone, references: Sequence[Item]) -> Snapshot:
         samples = ItemSamples(references, [0] * len(references), backbone, self.seed) if references else None
-        return from_own_classes(self.plan, backbone, samples)
+        return sessions.from_own_classes(self.plan, backbone, samples)
 
     def learn(self, before: Snapshot, examples: Labelled, session: int) -> SessionResult:
-        samples = ItemSamples(examples.items, examples.rows, before.backbone, self.seed)
-        return learn(self.plan, before, examples.classes, samples, session)
+        samples = _samples(examples, before.backbone, self.seed)
+        return sessions.learn(self.plan, before, examples.classes, samples, session)
 
     def reader(self, items: Sequence[Item]) -> Callable[[Backbone], np.ndarray]:
         cache = Cache()  # of the frozen layers' outputs
@@ -58,25 +61,29 @@ class Tuned:
 
 
 def adapted(
-    learner: Learner, backbone: Backbone, base: Labelled, epochs: int | None, seconds: float | None
+    learner: Learner, backbone: Backbone, base: Labelled, epochs: int | None
 ) -> tuple[Learner, Backbone, str | None]:
     """The learner and the backbone for session 0, and what was chosen, in words.
 
     Args:
         learner: As the options made it.
-        backbone: No snapshot has it yet. Given epochs change it in place.
+        backbone: It is left as it is.
         base: The base set.
-        epochs: Of training on it. None finds out by trials what pays.
-        seconds: For those trials.
+        epochs: Of training the tuned layers on it. None finds out by trials what pays.
     """
-    samples = ItemSamples(base.items, base.rows, backbone, learner.seed)
+    samples = _samples(base, backbone, learner.seed)
     if epochs is None:
-        if not (learner.plan and learner.plan.layers):
+        if learner.plan is None:
             return learner, backbone, None
-        plan, backbone, choice = adapt(learner.plan, samples, seconds)
-        return Tuned(plan, learner.seed), backbone, choice
+        found = sessions.adapted_to_base(learner.plan, backbone, base.classes, samples)
+        return learner.with_tuning(turned=found.turned), found.backbone, found.choice
     if len(set(base.rows)) > 1:
-        device = next(backbone.parameters()).device
-        plan = learner.plan or Tuned.make(backbone, learner.spec, "none", learner.tuning, learner.seed, device).plan
-        train_on_base(plan, backbone, samples, epochs)
+        plan = learner.plan
+        if plan is None or not plan.layers:
+            plan = Tuned.make(backbone, learner.spec, "full", learner.tuning, learner.seed, device_of(backbone)).plan
+        backbone = train_alone(plan, backbone, samples, epochs, Cache())
     return learner, backbone, None
+
+
+def _samples(examples: Labelled, backbone: Backbone, seed: int) -> ItemSamples:
+    return ItemSamples(examples.items, examples.rows, backbone, seed)

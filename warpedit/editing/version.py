@@ -75,6 +75,10 @@ class Version:
     def next_number(self) -> int:
         return self.session.number + 1
 
+    @property
+    def started_empty(self) -> bool:
+        return not self.workspace.manifest.sessions[0].class_count
+
     @cached_property
     def embedder(self) -> Embedder:
         setup = self.origin.setup
@@ -101,14 +105,16 @@ class Version:
         change: "Change | None" = None,
         report: Mapping[str, Any] | None = None,
         accuracy: Mapping[str, Any] | None = None,
+        origin: Origin | None = None,
     ) -> "Version":
-        """With `snapshot`, which came from this one's, as the next session."""
+        """With `snapshot`, which came from this one's, as the next session. `origin` is its own, if that is new."""
         workspace = self.workspace
-        index = put_snapshot(workspace, self.origin, snapshot, [change] if change else [], self.index, self.snapshot)
+        origin = origin or self.origin
+        index = put_snapshot(workspace, origin, snapshot, [change] if change else [], self.index, self.snapshot)
         shares = self.frozen_shares(snapshot)._asdict()
         fields = {"action": action, "summary": summary, "accuracy": as_accuracy(accuracy), **shares}
         stored = workspace.files.put_json("report", report).name if report else None
-        return _appended(workspace, index, self.origin, snapshot, report=stored, **fields)
+        return _appended(workspace, index, origin, snapshot, origin is not self.origin, report=stored, **fields)
 
     def with_classifier(self, classifier: Classifier, action: Action, summary: str, **records: Any) -> "Version":
         """`then`, for a session that leaves the backbone alone."""
@@ -155,7 +161,7 @@ def started(
     index = put_snapshot(workspace, origin, snapshot, changes, Index(), empty)
     shares = origin.tuned.frozen_shares(snapshot.spaces()) if origin.tuned else FrozenShares()
     fields = {"action": action, "summary": summary, **shares._asdict()}
-    return _appended(workspace, index, origin, snapshot, report=None, **fields)
+    return _appended(workspace, index, origin, snapshot, new_setup=True, report=None, **fields)
 
 
 def as_accuracy(record: Mapping[str, Any] | None) -> Accuracy | None:
@@ -163,11 +169,17 @@ def as_accuracy(record: Mapping[str, Any] | None) -> Accuracy | None:
 
 
 def _appended(
-    workspace: Workspace, index: Index, origin: Origin, snapshot: Snapshot, report: str | None, **fields: Any
+    workspace: Workspace,
+    index: Index,
+    origin: Origin,
+    snapshot: Snapshot,
+    new_setup: bool,
+    report: str | None,
+    **fields: Any,
 ) -> Version:
     state = index.put(workspace)
     needs = [*(one.name for one in origin.setup.files), *index.names(), state, *filter(None, [report])]
     fields |= {"state": state, "report": report, "calibration": snapshot.classifier.calibration}
     fields |= {"class_count": len(snapshot.classes), "next_id": snapshot.classes.next_id}
-    workspace = workspace.appended(needs, fields, origin.setup if fields["action"] in ("init", "rebuild") else None)
+    workspace = workspace.appended(needs, fields, origin.setup if new_setup else None)
     return Version(workspace, workspace.current, index, origin, snapshot)

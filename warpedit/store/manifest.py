@@ -36,7 +36,7 @@ class TunedLayer(Record):
 
 
 class Setup(Record):
-    """What `init` or `rebuild` fixed."""
+    """What `init` or `rebuild` fixed, or the first examples of an empty workspace that is tuned."""
 
     library: str
     model: str | None  # a Hub id; never a local path

@@ -11,7 +11,7 @@ import warpedit
 from warpedit.encoders.backbone import Backbone
 from warpedit.encoders.loading import unpack
 from warpedit.records import Tuning, resolve_tune
-from warpedit.snapshot import Snapshot
+from warpedit.snapshot import SessionResult, Snapshot
 from warpedit.store.manifest import Setup
 from warpedit.store.workspace import Workspace
 
@@ -54,6 +54,19 @@ class Origin:
             **provenance,
         )
         return cls(setup, backbone, tuned)
+
+    def after(self, workspace: Workspace, result: SessionResult) -> "Origin":
+        """This origin, unless the session was an empty workspace's first, which finds the bases and the views."""
+        setup = self.setup
+        finds_bases = setup.tune == "warp" and not setup.bases
+        if not self.tuned or not (finds_bases or result.turned):
+            return self
+        tuned = type(self.tuned)(
+            self.tuned.plan.with_tuning(turned=result.turned), self.backbone, result.snapshot.spaces()
+        )
+        bases = tuned.put_bases(workspace)
+        found = {"tuning": tuned.plan.tuning, "bases": workspace.stored(bases) if bases else None}
+        return Origin(setup.model_copy(update=found), self.backbone, tuned)
 
     @classmethod
     def read(cls, workspace: Workspace, setup: Setup, device: torch.device) -> Self:

@@ -22,7 +22,7 @@ from warpedit.store import codec, tuned
 from warpedit.store.disk import write_atomically
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
-from warpedit.tuning.twins import layer_in, twin
+from warpedit.tuning.weights import layer_in, shallow_copy
 
 _FILE = "trainer.safetensors"
 
@@ -76,7 +76,7 @@ def write_run(path: str | os.PathLike[str], run: Run) -> None:
 
 
 def read_run(path: str | os.PathLike[str], model: nn.Module, processes: Processes) -> Run:
-    """`model` is a twin of the caller's."""
+    """`model` is a shallow copy of the caller's."""
     file = Path(path).expanduser() / _FILE
     if not file.is_file():
         raise WarpeditError(f"{path} has no {_FILE}. Give a folder that SessionTrainer.save wrote.")
@@ -90,7 +90,7 @@ def read_run(path: str | os.PathLike[str], model: nn.Module, processes: Processe
     if not modules.keys() >= set(settings.layers) or _fingerprint(model, settings.layers) != settings.model:
         raise WarpeditError(f"{path} was trained on another model: the weights outside its tuned layers differ.")
     layers = [layer_in(model, name) for name in settings.layers]
-    backbone = twin(model, tuned.weights_from(part(arrays, "tuned."), layers))
+    backbone = shallow_copy(model, tuned.weights_from(part(arrays, "tuned."), layers))
     spec = HeadSpec(settings.head)
     tune = resolve_tune(settings.head, settings.tune)
     example = torch.from_numpy(arrays["example.input"])

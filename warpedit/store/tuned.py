@@ -22,11 +22,11 @@ from warpedit.store.codec import Arrays, put_arrays, read_arrays, to_bytes
 from warpedit.store.index import Index
 from warpedit.store.manifest import FrozenShares, Setup, TunedLayer
 from warpedit.store.workspace import Workspace
-from warpedit.tuning.change import Change
+from warpedit.tuning.change import Change, differing, keyed_parameters
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.processes import Processes
 from warpedit.tuning.protection import with_mask
-from warpedit.tuning.twins import twin
+from warpedit.tuning.weights import with_parameters
 
 if TYPE_CHECKING:
     from warpedit.store.origin import Origin
@@ -72,8 +72,9 @@ class TunedLayers:
         return workspace.files.put("tuned", "safetensors", self.whole(backbone)).name
 
     def whole(self, backbone: Backbone) -> bytes:
-        """The tuned layers of `backbone`, as a safetensors file."""
-        return to_bytes(layer_arrays(self.plan.weights_in(backbone)))
+        """The tuned layers of `backbone`, and whatever else a first session changed, as a safetensors file."""
+        changed = differing(self.start, backbone, self.plan.layers)
+        return to_bytes(_arrays({old.key: new for old, new in changed}))
 
     @property
     def size(self) -> int:
@@ -98,21 +99,28 @@ class TunedLayers:
             return near[1]
         if not index.tuned and not index.changes:
             return self.start
-        layers = self.plan.layers_in(self.start)
         if kept := workspace.files.local.weights(index.lineage(origin.setup)):
-            return twin(self.start, weights_from(safetensors.numpy.load(kept), layers))
+            return self._from_whole(safetensors.numpy.load(kept))
+        backbone = self.start
         done = 0
         if near and near[0].tuned == index.tuned and near[0].changes == index.changes[: len(near[0].changes)]:
-            weights = self.plan.weights_in(near[1])
+            backbone = near[1]
             done = len(near[0].changes)
         elif index.tuned:
-            weights = weights_from(read_arrays(workspace, index.tuned), layers)
-        else:
-            weights = self.plan.weights_in(self.start)
+            backbone = self._from_whole(read_arrays(workspace, index.tuned))
         for name, masks in index.changes[done:]:
             tensors = {key: torch.from_numpy(array) for key, array in read_arrays(workspace, name).items()}
-            weights = Change(tensors, self.read_spaces(workspace, origin.setup, masks)).added_to(layers, weights)
-        return twin(self.start, weights)
+            change = Change(tensors, self.read_spaces(workspace, origin.setup, masks))
+            backbone = change.applied_to(backbone, self.plan.layers)
+        return backbone
+
+    def _from_whole(self, arrays: Arrays) -> Backbone:
+        values = {
+            one.parameter: torch.from_numpy(arrays[one.key]).reshape(one.parameter.shape)
+            for one in keyed_parameters(self.start, self.plan.layers)
+            if one.layer or one.key in arrays
+        }
+        return with_parameters(self.start, values)
 
 
 def frozen_shares(spaces: Spaces) -> FrozenShares:

@@ -1,41 +1,30 @@
-"""Training on the base classes: from scratch as the papers do, or a few epochs on pretrained layers."""
+"""Training a whole model on the base classes, from scratch, as the papers do."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR
 
 from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.records import BaseTraining
-from warpedit.runtime import evaluating, has_native_bf16, too_small_for_bf16
-from warpedit.tuning.base_loss import BaseLoss
-from warpedit.tuning.prefix import trainable
+from warpedit.runtime import evaluating, full_precision, has_native_bf16, too_small_for_bf16
 from warpedit.tuning.processes import Processes
+from warpedit.tuning.training import relative_adam, warm_cosine
+from warpedit.tuning.weights import trainable
 
 logger = logging.getLogger(__name__)
 
 # Augmented inputs for these sample indices in this pass over them. They must depend on nothing else, so that a
 # resumed run, or one on more processes, sees the same pixels.
 Draw = Callable[[Tensor, int], Tensor]
-
-
-def light_training(epochs: int) -> BaseTraining:
-    """What `--base-epochs` runs on the last blocks of a pretrained model."""
-    return BaseTraining(
-        epochs=epochs,
-        optimizer="adam",
-        lr=0.01,
-        weight_decay=0,
-        batch_size=32,
-        schedule="cosine",
-        cosine_scale=16,
-        augmentation="views",
-    )
 
 
 def train_base(
@@ -47,75 +36,134 @@ def train_base(
     *,
     accelerator: Any = None,
     weights: Sequence[Tensor],
-    means: Tensor | None = None,
     checkpoint: Path | None = None,
     seed: int = 0,
 ) -> None:
-    """Train `weights` of `model` under a temporary head, and keep the last epoch.
+    """Train a model in place under a temporary head, and keep the last epoch.
 
-    With class `means`, the head starts from them and the model stays in eval mode, so BatchNorm statistics
-    hold. With `checkpoint`, each epoch is saved there and a later call goes on from it. An `accelerator`
-    brings its mixed precision and its trackers; none is made here, since its state is global.
+    Args:
+        model: From a batch of inputs to features (batch, width).
+        draw: Gives the inputs.
+        labels: (samples,), from 0.
+        settings: The optimizer, the schedule and the loss.
+        processes: They share each batch.
+        accelerator: It brings its mixed precision and its trackers. None is made here, since its state is global.
+        weights: The parameters to train.
+        checkpoint: A file to which each epoch is saved, and from which a later call goes on.
+        seed: Of the head and of the order of the samples.
     """
-    device, classes, turns = processes.device, int(labels.max()) + 1, 4 if settings.rotations else 1
-    views = 2 if settings.contrast else 1
+    device = processes.device
     bf16 = (not accelerator or accelerator.mixed_precision == "no") and has_native_bf16(device)
+    steps = math.ceil(len(labels) / settings.batch_size)
+    if len(labels) // steps < processes.count:
+        raise WarpeditError(f"A batch of {len(labels) // steps} cannot feed {processes.count} processes.")
     with evaluating(model), trainable(model, weights):
-        if means is None:
-            with torch.no_grad():
-                width = model(draw(torch.arange(1), 0).to(device)).shape[1]
-            rows = torch.randn(classes * turns, width, generator=torch.Generator().manual_seed(seed))
-            network = BaseLoss(model.train(), rows / (3 * width) ** 0.5, torch.zeros(width), settings)
-        else:
-            centre = means.mean(0) * (classes > 1)
-            network = BaseLoss(model, means - centre, centre, settings)
-        optimizer = _optimizer(weights, network.to(device).rows, settings)
-        rates = [group["lr"] for group in optimizer.param_groups]
-        first = _resume(checkpoint, network, optimizer, settings)
+        rows = _random_rows(model, draw(torch.arange(1), 0).to(device), labels, settings, seed)
+        network = BaseLoss(model.train(), rows, settings).to(device)
+        optimizer = _optimizer(weights, network.rows, settings)
+        scheduler = _scheduler(optimizer, settings, steps)
+        stateful = {"network": network, "optimizer": optimizer, "scheduler": scheduler}
+        first = _resume(checkpoint, stateful, settings)
         parallel, optimizer = accelerator.prepare(network, optimizer) if accelerator else (network, optimizer)
 
         for epoch in range(first, settings.epochs):
-            generator = torch.Generator().manual_seed((seed * 100_003 + epoch) % 2**64)
-            order = torch.randperm(len(labels), generator=generator)
-            quarter = torch.randint(turns, (len(labels),), generator=generator)
-            # Equal batches, so that none is too small for BatchNorm or leaves a process idle.
-            batches = order.tensor_split(math.ceil(len(labels) / settings.batch_size))
-            if len(batches[-1]) < processes.count:
-                raise WarpeditError(f"A batch of {len(batches[-1])} cannot feed {processes.count} processes.")
             total = torch.zeros(())
-            for step, batch in enumerate(track(batches, f"Base epoch {epoch + 1}/{settings.epochs}")):
-                for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * _schedule(settings, epoch + (step + 0.5) / len(batches))
-                mine = processes.mine(batch)
-                inputs = torch.cat([draw(mine, views * epoch + view) for view in range(views)]).to(device)
-                turned = quarter[mine].repeat(views)
-                for turn in range(1, turns):
-                    inputs[turned == turn] = inputs[turned == turn].rot90(turn, (2, 3))
+            for inputs, targets, size in _batches(draw, labels, settings, processes, epoch, seed):
                 with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and not too_small_for_bf16(inputs)):
-                    loss = len(mine) * parallel(inputs, (labels[mine].repeat(views) + classes * turned).to(device))
+                    loss = len(targets) / _views(settings) * parallel(inputs, targets)
                 if accelerator:
-                    accelerator.backward(loss * processes.count / len(batch))  # it averages processes' gradients
+                    accelerator.backward(loss * processes.count / size)  # it averages the processes' gradients
                 else:
-                    (loss / len(batch)).backward()
-                    for weight in (*weights, network.rows):
-                        weight.grad = None if weight.grad is None else processes.sum(weight.grad)
+                    (loss / size).backward()
+                    processes.sum_gradients([*weights, network.rows])
                 optimizer.step()
                 optimizer.zero_grad()
+                scheduler.step()
                 total += loss.detach().cpu()
             mean = float(processes.sum(total)) / len(labels)
             logger.info("Base epoch %d: loss %.4f", epoch + 1, mean)
             if accelerator:
                 accelerator.log({"base/loss": mean}, step=epoch + 1)
             if checkpoint and processes.rank == 0:
-                state = {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
-                torch.save(state | {"epoch": epoch + 1, "settings": settings.model_dump()}, f"{checkpoint}.new")
-                Path(f"{checkpoint}.new").replace(checkpoint)
+                _save(checkpoint, stateful, settings, epoch + 1)
     if accelerator:
         accelerator.free_memory()
 
 
-def _optimizer(weights: Sequence[Tensor], rows: Tensor, settings: BaseTraining) -> torch.optim.Optimizer:
-    parameters = [*weights, rows]
+class BaseLoss(nn.Module):
+    """Cross-entropy alone squeezes out whatever does not separate the base classes, which new classes need.
+
+    Two optional terms, after CLOSER, keep more of it.
+    """
+
+    def __init__(self, model: nn.Module, rows: Tensor, settings: BaseTraining) -> None:
+        super().__init__()
+        self.model = model
+        self.settings = settings
+        self.rows = nn.Parameter(rows)
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss. With `contrast`, the second half of the batch is another view of the first."""
+        settings = self.settings
+        features = self.model(inputs).float()
+        with full_precision(features.device):
+            unit = F.normalize(features, dim=1)
+            if settings.cosine_scale is None:
+                return F.cross_entropy(features @ self.rows.T, labels)
+            loss = F.cross_entropy(settings.cosine_scale * unit @ F.normalize(self.rows, dim=1).T, labels)
+            cosines = unit @ unit.T
+            if settings.contrast:
+                loss = loss + settings.contrast * find_other_view(settings.cosine_scale * cosines)
+            if settings.closeness:
+                differ = labels[:, None] != labels
+                loss = loss - settings.closeness * (cosines * differ).sum() / differ.sum().clamp(min=1)
+            return loss
+
+
+def find_other_view(similarities: Tensor) -> Tensor:
+    """Cross-entropy of picking, for each input, the other view of its photo from the rest of the batch."""
+    indices = torch.arange(len(similarities), device=similarities.device)
+    others = similarities.masked_fill(indices[:, None] == indices, -torch.inf)
+    return F.cross_entropy(others, indices.roll(len(indices) // 2))
+
+
+def _views(settings: BaseTraining) -> int:
+    return 2 if settings.contrast else 1
+
+
+def _turns(settings: BaseTraining) -> int:
+    return 4 if settings.rotations else 1
+
+
+@torch.no_grad()
+def _random_rows(model: nn.Module, example: Tensor, labels: Tensor, settings: BaseTraining, seed: int) -> Tensor:
+    width = model(example).shape[1]
+    classes = (int(labels.max()) + 1) * _turns(settings)
+    return torch.randn(classes, width, generator=torch.Generator().manual_seed(seed)) / (3 * width) ** 0.5
+
+
+def _batches(
+    draw: Draw, labels: Tensor, settings: BaseTraining, processes: Processes, epoch: int, seed: int
+) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """This process's inputs and targets for each step, with the size of the whole batch."""
+    views = _views(settings)
+    classes = int(labels.max()) + 1
+    generator = torch.Generator().manual_seed((seed * 100_003 + epoch) % 2**64)
+    order = torch.randperm(len(labels), generator=generator)
+    quarters = torch.randint(_turns(settings), (len(labels),), generator=generator)
+    # Equal batches, so that none is too small for BatchNorm or leaves a process idle.
+    batches = order.tensor_split(math.ceil(len(labels) / settings.batch_size))
+    for batch in track(batches, f"Base epoch {epoch + 1}/{settings.epochs}"):
+        shard = processes.shard(batch)
+        inputs = torch.cat([draw(shard, views * epoch + view) for view in range(views)]).to(processes.device)
+        turned = quarters[shard].repeat(views)
+        for turn in range(1, _turns(settings)):
+            inputs[turned == turn] = inputs[turned == turn].rot90(turn, (2, 3))
+        targets = labels[shard].repeat(views) + classes * turned
+        yield inputs, targets.to(processes.device), len(batch)
+
+
+def _optimizer(weights: Sequence[Tensor], rows: Tensor, settings: BaseTraining) -> Optimizer:
     if settings.optimizer == "muon":
         from timm.optim import Muon
 
@@ -124,25 +172,31 @@ def _optimizer(weights: Sequence[Tensor], rows: Tensor, settings: BaseTraining) 
         matrices = {"params": [w for w in weights if w.ndim >= 2]}
         return Muon([matrices, rest], settings.lr, settings.weight_decay, 0.9, nesterov=True, adjust_lr_fn="original")
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, settings.lr, 0.9, weight_decay=settings.weight_decay, nesterov=True)
-    groups = [{"params": [p], "lr": settings.lr * float(p.detach().square().mean().sqrt())} for p in parameters]
-    return torch.optim.AdamW(groups, weight_decay=settings.weight_decay)
+        return torch.optim.SGD([*weights, rows], settings.lr, 0.9, weight_decay=settings.weight_decay, nesterov=True)
+    return relative_adam([*weights, rows], settings.lr, settings.weight_decay)
 
 
-def _schedule(settings: BaseTraining, epoch: float) -> float:
-    if settings.schedule == "drops":
-        return 0.1 ** sum(0 < settings.epochs - before <= epoch for before in settings.drops_before_end)
-    done = epoch / settings.epochs
-    return min(1, done / 0.05) * (1 + math.cos(math.pi * done)) / 2
+def _scheduler(optimizer: Optimizer, settings: BaseTraining, steps_per_epoch: int) -> LRScheduler:
+    if settings.schedule == "cosine":
+        return warm_cosine(optimizer, settings.epochs * steps_per_epoch)
+    drops = [settings.epochs - before for before in settings.drops_before_end if before < settings.epochs]
+    return MultiStepLR(optimizer, [epoch * steps_per_epoch for epoch in drops], gamma=0.1)
 
 
-def _resume(checkpoint: Path | None, network: nn.Module, optimizer: Any, settings: BaseTraining) -> int:
+def _save(checkpoint: Path, stateful: dict[str, Any], settings: BaseTraining, epochs: int) -> None:
+    state = {name: part.state_dict() for name, part in stateful.items()}
+    torch.save(state | {"epoch": epochs, "settings": settings.model_dump()}, f"{checkpoint}.new")
+    Path(f"{checkpoint}.new").replace(checkpoint)
+
+
+def _resume(checkpoint: Path | None, stateful: dict[str, Any], settings: BaseTraining) -> int:
+    """The number of epochs that are done."""
     if checkpoint is None or not checkpoint.exists():
         return 0
     state = torch.load(checkpoint, map_location="cpu", weights_only=True)
-    if state["settings"] != settings.model_dump():
-        raise WarpeditError(f"{checkpoint} comes from other training settings. Use another --out folder.")
-    network.load_state_dict(state["network"])
-    optimizer.load_state_dict(state["optimizer"])
+    if state["settings"] != settings.model_dump() or not stateful.keys() <= state.keys():
+        raise WarpeditError(f"{checkpoint} comes from other training settings. Delete it, or choose another `out`.")
+    for name, part in stateful.items():
+        part.load_state_dict(state[name])
     logger.info("Resuming base training after epoch %d", state["epoch"])
     return state["epoch"]

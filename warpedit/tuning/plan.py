@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,12 +21,11 @@ from warpedit.rotation.batches import Batch
 from warpedit.rotation.selection import select_layers
 from warpedit.rotation.views import Layer
 from warpedit.runtime import has_native_bf16, too_small_for_bf16
-from warpedit.tuning.encoder import Cache, Encoder
+from warpedit.tuning.features import Cache, Extractor
 from warpedit.tuning.prefix import WHOLE, Prefix, Split, find_split
 from warpedit.tuning.processes import Processes
-from warpedit.tuning.ragged import RaggedPrefix, find_ragged_split, is_ragged
 from warpedit.tuning.samples import ItemSamples
-from warpedit.tuning.twins import layer_in, twin
+from warpedit.tuning.weights import layer_in, shallow_copy
 
 logger = logging.getLogger(__name__)
 
@@ -66,18 +65,19 @@ class Plan:
                 tuning = tuning.model_copy(update={"views": fewer_views(model)})
             if tuning.precision == "auto" and too_small_for_bf16(example):
                 tuning = tuning.model_copy(update={"precision": "float32"})
-            layers, tuning = _choose_layers(twin(model), example, tune, tuning) if tune != "none" else ([], tuning)
+            layers, tuning = _choose_layers(model, example, tune, tuning)
+        split = _lazy_split(model, layers, example)
+        return cls(head, tune, tuning, layers, processes, compact, batch_size_for(example[0]), split)
 
-        def split() -> Split:
-            if not layers:
-                return WHOLE
-            own = twin(model)
-            weights = [layer_in(own, name).weight for name in layers]
-            if isinstance(own, TextBackbone):
-                return find_ragged_split(own, weights, processes.device)
-            return find_split(own, weights, example)
+    def with_tuning(self, **settings: Any) -> Self:
+        return replace(self, tuning=self.tuning.model_copy(update=settings))
 
-        return cls(head, tune, tuning, layers, processes, compact, batch_size_for(example[0]), Lazy(split))
+    def deepened(self, backbone: Backbone, share: float) -> Self:
+        """This plan for the last `share` of the layers of `backbone`."""
+        example = backbone.probe(1).to(self.processes.device)
+        selection = select_layers(shallow_copy(backbone), "auto", Batch((example,), {}, None), share=share)
+        layers = [layer.name for layer in selection.layers]
+        return replace(self, layers=layers, split=_lazy_split(backbone, layers, example))
 
     @property
     def bf16(self) -> bool:
@@ -96,31 +96,41 @@ class Plan:
     def weights_in(self, model: nn.Module) -> dict[str, Tensor]:
         return {layer.name: layer.weight for layer in self.layers_in(model)}
 
-    def reader(self, model: nn.Module, cache: Cache | None = None, *, exact: bool = False) -> Encoder:
+    def reader(self, model: nn.Module, cache: Cache | None = None, *, exact: bool = False) -> Extractor:
         """Leaves `model` alone. `exact` is float32, whatever the tuning uses. Without `cache`, nothing is kept."""
         bf16 = self.bf16 and not exact
         if cache is None:
-            return Encoder(Prefix(model, WHOLE), self.processes, self.batch_size, bf16, None, None, self.tuning.turned)
-        return self._encoder(twin(model) if self.layers else model, cache, bf16, cache.features(model, bf16))
+            return Extractor(Prefix(model, WHOLE), self.processes, self.batch_size, bf16)
+        extractor = self._extractor(shallow_copy(model) if self.layers else model, cache, bf16)
+        return replace(extractor, known=cache.features(model, bf16))
+
+    def tuner(self, model: nn.Module, cache: Cache) -> Extractor:
+        """Over a copy of `model` whose tuned weights are its own to change."""
+        return self._extractor(shallow_copy(model, self.weights_in(model)), cache, self.bf16)
 
     def vectors(self, backbone: Backbone, items: Sequence[Item], cache: Cache) -> np.ndarray:
         """(items, width) in float32, for checked inputs. With the same cache, other tuned weights cost less."""
         samples = ItemSamples(items, [0] * len(items), backbone)
         return self.reader(backbone, cache, exact=True).features(samples, 1, "Evaluating")[:, 0].numpy()
 
-    def tuner(self, model: nn.Module, cache: Cache) -> Encoder:
-        """Over a twin of `model` whose tuned weights are its own to change."""
-        return self._encoder(twin(model, self.weights_in(model)), cache, self.bf16, None)
+    def _extractor(self, model: nn.Module, cache: Cache, bf16: bool) -> Extractor:
+        prefix = Prefix(model, self.split())
+        cached = None if prefix.split == WHOLE else cache.activations(prefix, bf16)
+        return Extractor(prefix, self.processes, self.batch_size, bf16, cached)
 
-    def _encoder(self, model: nn.Module, cache: Cache, bf16: bool, known: dict[str, Tensor] | None) -> Encoder:
-        split = self.split()
-        memo = None if split == WHOLE else cache.memo(split, bf16)
-        prefix = (RaggedPrefix if is_ragged(split) else Prefix)(model, split)
-        return Encoder(prefix, self.processes, self.batch_size, bf16, memo, known, self.tuning.turned)
+
+def _lazy_split(model: nn.Module, layers: Sequence[str], example: Tensor) -> Lazy[Split]:
+    def split() -> Split:
+        own = shallow_copy(model)
+        return find_split(own, [layer_in(own, name).weight for name in layers], example)
+
+    return Lazy(split) if layers else Lazy.of(WHOLE)
 
 
 def _choose_layers(model: nn.Module, example: Tensor, tune: str, tuning: Tuning) -> tuple[list[str], Tuning]:
-    selection = select_layers(model, tuning.layers, Batch((example,), {}, None))
+    if tune == "none":
+        return [], tuning
+    selection = select_layers(shallow_copy(model), tuning.layers, Batch((example,), {}, None))
     for name, reason in selection.skipped.items():
         logger.info("Not tuning %s: %s", name, reason)
     if tune == "warp":

@@ -1,7 +1,7 @@
 """Splits any model into a frozen prefix, run once, and a suffix that is run at every step.
 
 No architecture is named here. One traced pass shows which modules finish without touching a trainable
-weight; their outputs are recorded, and later replayed in place of their `forward`.
+weight; their outputs, the activations, are recorded, and later replayed in place of their `forward`.
 """
 
 import logging
@@ -14,7 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warpedit.encoders.text import PADDING, TextBackbone
+from warpedit.tuning.spool import TokenSpool
+from warpedit.tuning.weights import trainable
+
 logger = logging.getLogger(__name__)
+
+_LENGTH = -1  # in a slot's shape, the number of tokens
 
 
 class _Recorded(Exception):
@@ -32,23 +38,8 @@ class Slot:
     needed: bool = True
 
 
-Split = tuple[Slot, ...]  # it names modules, so it holds for every twin of a model
+Split = tuple[Slot, ...]  # it names modules, so it holds for every copy of a model
 WHOLE: Split = (Slot(None),)
-
-
-@contextmanager
-def trainable(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
-    """Only `weights` take gradients inside this context."""
-    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    model.requires_grad_(False)
-    try:
-        for weight in weights:
-            weight.requires_grad_(True)
-        with torch.enable_grad():
-            yield
-    finally:
-        for parameter, flag in before:
-            parameter.requires_grad_(flag)
 
 
 class Prefix:
@@ -58,58 +49,92 @@ class Prefix:
     """
 
     def __init__(self, model: nn.Module, split: Split) -> None:
-        self.model, self.split = model, split
+        self.model = model
+        self.split = split
         self._modules = [None if slot.name is None else model.get_submodule(slot.name) for slot in split]
+
+    def parameters(self) -> list[Tensor]:
+        """Those of the modules that are replayed."""
+        return [one for module in self._modules if module is not None for one in module.parameters()]
 
     @torch.no_grad()
     def record(self, inputs: Tensor) -> list[Tensor]:
         needed = [module for module, slot in zip(self._modules, self.split, strict=True) if slot.needed]
-        records: dict[nn.Module | None, Tensor] = {None: inputs} if None in needed else {}
+        activations: dict[nn.Module | None, Tensor] = {None: inputs} if None in needed else {}
 
         def keep(module: nn.Module, _: Any, output: Any) -> None:
-            records[module] = _main_tensor(output).clone()  # ResNets go on to add and activate in place
-            if len(records) == len(needed):
+            activations[module] = _main_tensor(output).clone()  # ResNets go on to add and activate in place
+            if len(activations) == len(needed):
                 raise _Recorded
 
-        if len(records) < len(needed):
+        if len(activations) < len(needed):
             with ExitStack() as hooks, suppress(_Recorded):
                 for module in needed:
                     if module is not None:
                         hooks.enter_context(module.register_forward_hook(keep))
                 self.model(inputs)
-        return [records[module] for module in needed]
+        return [activations[module] for module in needed]
 
-    def finish(self, records: Sequence[Tensor], filler: float | None = None) -> Tensor:
-        """Run the suffix. It may change `records` in place."""
-        remaining, first = iter(records), records[0]
-        values = [
-            next(remaining) if slot.needed else first.new_empty((len(first), *slot.shape), dtype=slot.dtype)
-            for slot in self.split
-        ]
-        for slot, value in zip(self.split, values, strict=True):
-            if filler is not None and not slot.needed and value.is_floating_point():
-                value.fill_(filler)
+    def finish(self, activations: Sequence[Tensor], filler: float | None = None) -> Tensor:
+        """Run the suffix. It may change `activations` in place. `filler` stands for those that it does not need."""
+        remaining = iter(activations)
+        values = [next(remaining) if slot.needed else _blank(slot, activations[0], filler) for slot in self.split]
         with ExitStack() as restore:
             for module, slot, value in zip(self._modules[1:], self.split[1:], values[1:], strict=True):
                 restore.enter_context(_replaying(module, value if slot.rest is None else (value, *slot.rest)))
             return self.model(values[0])
 
 
+def has_tokens(split: Split) -> bool:
+    """Whether the first activation is token ids, and each of the others has a row for each token."""
+    return split[0].shape == (_LENGTH,)
+
+
 def find_split(model: nn.Module, weights: Sequence[Tensor], example: Tensor) -> Split:
-    """The modules of `model` whose outputs can be kept while `weights` change."""
+    """The modules of `model` whose outputs can be kept while `weights` change. `example` is a batch of inputs."""
     try:
-        return _checked_split(model, weights, example[:1].repeat_interleave(3, dim=0))
+        if isinstance(model, TextBackbone):
+            return _split_for_any_length(model, weights, example.device)
+        return _checked_split(model, weights, example)
     except Exception as error:  # a model that resists splitting is only slower
         logger.info("Running the whole model at every step, since its prefix cannot be cached: %s", error)
         return WHOLE
 
 
-def _checked_split(model: nn.Module, weights: Sequence[Tensor], batch: Tensor) -> Split:
+def _blank(slot: Slot, first: Tensor, filler: float | None) -> Tensor:
+    shape = [first.shape[1] if size == _LENGTH else size for size in slot.shape]
+    blank = first.new_empty((len(first), *shape), dtype=slot.dtype)
+    return blank.fill_(filler) if filler is not None and blank.is_floating_point() else blank
+
+
+def _split_for_any_length(model: TextBackbone, weights: Sequence[Tensor], device: torch.device) -> Split:
+    """Splitting at two lengths shows which sizes are the length."""
+    batch = model.probe(3).to(device)
+    short, long = (_checked_split(model, weights, row[row != PADDING][None]) for row in batch[:2])
+    split = tuple(
+        replace(one, shape=tuple(a if a == b else _LENGTH for a, b in zip(one.shape, other.shape, strict=True)))
+        for one, other in zip(short, long, strict=True)
+    )
+    prefix = Prefix(model, split)
+    spool = TokenSpool()
+    with torch.no_grad():
+        rows = spool.append(prefix.record(batch))
+        _check_replay(prefix.finish(spool.read(rows[::2]), filler=torch.nan), model(batch[::2]))
+    return split
+
+
+def _check_replay(replayed: Tensor, expected: Tensor) -> None:
+    if not (replayed - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise RuntimeError("replaying it changes the features")
+
+
+def _checked_split(model: nn.Module, weights: Sequence[Tensor], example: Tensor) -> Split:
+    batch = example[:1].repeat_interleave(3, dim=0)
     with trainable(model, weights):
         expected, frozen = _trace(model, batch)
     everything = Prefix(model, (Slot(None, batch.shape[1:], batch.dtype), *frozen))
-    # A record matters only if the features have a gradient with respect to it.
-    leaves = [record.detach().requires_grad_(record.is_floating_point()) for record in everything.record(batch)]
+    # An activation matters only if the features have a gradient with respect to it.
+    leaves = [one.detach().requires_grad_(one.is_floating_point()) for one in everything.record(batch)]
     with trainable(model, []):
         features = everything.finish([leaf.clone() for leaf in leaves])
         floats = [leaf for leaf in leaves if leaf.requires_grad]
@@ -117,9 +142,7 @@ def _checked_split(model: nn.Module, weights: Sequence[Tensor], batch: Tensor) -
     needed = [not leaf.requires_grad or next(gradients) is not None for leaf in leaves]
     prefix = Prefix(model, tuple(replace(s, needed=n) for s, n in zip(everything.split, needed, strict=True)))
     with torch.no_grad():  # at another batch size, with NaN in place of all that was dropped
-        replayed = prefix.finish(prefix.record(batch[:2]), filler=torch.nan)
-    if not (replayed - expected[:2]).abs().max() <= 1e-3 * expected.abs().max():
-        raise RuntimeError("replaying it changes the features")
+        _check_replay(prefix.finish(prefix.record(batch[:2]), filler=torch.nan), expected[:2])
     return prefix.split
 
 

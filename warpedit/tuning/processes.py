@@ -1,6 +1,7 @@
 """Where the work runs, and how it is divided between processes."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class Processes:
         self.rank: int = accelerator.process_index if accelerator else 0
         self.count: int = accelerator.num_processes if accelerator else 1
 
-    def mine(self, items: Any) -> Any:
+    def shard(self, items: Any) -> Any:
+        """This process's share of `items`."""
         return items[self.rank :: self.count]
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -36,8 +38,16 @@ class Processes:
 
         return reduce(tensor.to(self.device).contiguous(), "sum").to(tensor.device)
 
+    def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None and self.count > 1:
+                parameter.grad = self.sum(parameter.grad)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self.sum(tensor) / self.count
+
     def gather(self, rows: Tensor | None, total: int) -> Tensor:
-        """Every process's `mine(...)` rows back in their order. A process with none passes None."""
+        """Every process's `shard` rows back in their order. A process with none passes None."""
         if self.count == 1 and rows is not None:
             return rows
         from accelerate.utils import gather_object

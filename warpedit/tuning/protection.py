@@ -1,7 +1,6 @@
-"""Finding the bases, and growing the masks. Sessions use SGD, where taking the frozen part out of each gradient
-holds those coordinates exactly, at half the products of a parametrization."""
+"""WaRP's bases and masks for the tuned layers: finding the first, and growing the second."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -16,25 +15,26 @@ from warpedit.rotation.importance import Probe, gradient_scores
 from warpedit.rotation.masks import top_masks
 from warpedit.rotation.subspace import Subspace
 from warpedit.snapshot import Spaces
-from warpedit.tuning.encoder import Encoder, chunks
+from warpedit.tuning.features import Extractor, chunks
+from warpedit.tuning.few_shot import training_logits
 from warpedit.tuning.plan import Plan
-from warpedit.tuning.prefix import trainable
 from warpedit.tuning.samples import Samples, spread_over_classes
-from warpedit.tuning.steps import training_logits
+from warpedit.tuning.weights import trainable
 
 
-def find_bases(plan: Plan, encoder: Encoder, samples: Samples) -> Spaces:
+def find_bases(plan: Plan, reader: Extractor, samples: Samples) -> Spaces:
     """Each tuned layer's space, with nothing frozen yet."""
-    tuning, layers = plan.tuning, plan.layers_in(encoder.model)
+    tuning = plan.tuning
+    layers = plan.layers_in(reader.model)
     if tuning.basis == "standard":
         return {layer.name: Subspace(layer.view, None, None, plan.processes.device) for layer in layers}
-    chosen = plan.processes.mine(spread_over_classes(samples.labels, tuning.basis_photos))
+    chosen = plan.processes.shard(spread_over_classes(samples.labels, tuning.basis_photos))
     batches = (
-        _SuffixBatch((encoder, encoder.records(samples, pairs)), {}, [index for index, _ in pairs])
-        for pairs in track(list(encoder.batches(chosen, [0])), "Gathering statistics")
+        _SuffixBatch((reader, reader.activations(samples, [(index, 0) for index in indices])), {}, indices)
+        for indices in track(chunks(chosen, reader.batch_size), "Gathering statistics")
     )
     return fit_subspaces(
-        encoder.model,
+        reader.model,
         layers,
         batches,
         rank=tuning.rank,
@@ -46,26 +46,20 @@ def find_bases(plan: Plan, encoder: Encoder, samples: Samples) -> Spaces:
 
 
 def grow_masks(
-    plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: Head, indices: Sequence[int], together: int
+    plan: Plan, reader: Extractor, spaces: Spaces, samples: Samples, head: Head, group_size: int = 1
 ) -> Spaces:
-    """`spaces` with the coordinates frozen too that matter most to `indices`, scored in groups of `together`."""
-    tuning, layers = plan.tuning, plan.layers_in(encoder.model)
-    logits = training_logits(head, tuning.cosine_scale)
+    """`spaces` with the coordinates frozen too that `head` needs most in order to classify `samples`.
 
-    def loss(records: list[Tensor], labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum")
-
-    def probes() -> Iterator[Probe]:
-        groups = plan.processes.mine(chunks(indices, together))
-        for batch in track(chunks(groups, encoder.batch_size if together == 1 else 1), "Scoring"):
-            chosen = [index for group in batch for index in group]
-            records = encoder.records(samples, [(index, 0) for index in chosen])
-            yield partial(loss, records, samples.labels[chosen]), len(batch)
-
-    scores = {name: torch.ones_like(space.mask, dtype=torch.float32) for name, space in spaces.items()}
-    if tuning.score != "weight":
-        with trainable(encoder.model, []):
-            scores = gradient_scores(encoder.model, layers, spaces, probes(), plan.processes.sum)
+    The gradients of `group_size` samples are summed before their size is taken.
+    """
+    tuning = plan.tuning
+    layers = plan.layers_in(reader.model)
+    if tuning.score == "weight":
+        scores = {name: torch.ones_like(space.mask, dtype=torch.float32) for name, space in spaces.items()}
+    else:
+        with trainable(reader.model, []):
+            probes = _probes(plan, reader, samples, head, group_size)
+            scores = gradient_scores(reader.model, layers, spaces, probes, plan.processes.sum)
     if tuning.score != "gradient":
         for layer in layers:
             scores[layer.name] *= spaces[layer.name].coordinates(layer.view.matrix(layer.weight.detach())).abs()
@@ -80,12 +74,26 @@ def with_mask(space: Subspace, mask: Tensor) -> Subspace:
     return masked
 
 
+def _probes(plan: Plan, reader: Extractor, samples: Samples, head: Head, group_size: int) -> Iterator[Probe]:
+    logits = training_logits(head, plan.tuning.cosine_scale)
+
+    def loss(activations: list[Tensor], labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits(reader.finish(activations)), labels, reduction="sum")
+
+    indices = spread_over_classes(samples.labels, plan.tuning.score_photos)
+    groups = plan.processes.shard(chunks(indices, group_size))
+    for batch in track(chunks(groups, reader.batch_size if group_size == 1 else 1), "Scoring"):
+        chosen = [index for group in batch for index in group]
+        activations = reader.activations(samples, [(index, 0) for index in chosen])
+        yield partial(loss, activations, samples.labels[chosen]), len(batch)
+
+
 class _SuffixBatch(Batch):
-    """A batch whose prefix is already computed. Its arguments are the encoder and the records."""
+    """A batch whose prefix is already computed. Its arguments are the extractor and the activations."""
 
     def run(self, model: nn.Module) -> Tensor:
-        encoder, records = self.args
-        return encoder.finish(records)
+        reader, activations = self.args
+        return reader.finish(activations)
 
 
 def _random_readout(features: Tensor, indices: list[int]) -> Tensor:

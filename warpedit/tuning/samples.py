@@ -1,9 +1,11 @@
 """Model inputs by index and view, from photos, sentences or a user's loader."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -17,14 +19,26 @@ from warpedit.errors import WarpeditError
 from warpedit.tuning.spool import Spool, as_bytes
 
 Pair = tuple[int, int]  # a sample's index and a view of it
+SIDEWAYS = -1  # the view that is the plain photo, turned by a quarter
 
 
 class Samples(Protocol):
-    labels: Tensor  # (samples,): head rows
-    digests: list[str]  # equal for samples whose inputs are equal
-    augmented: bool  # whether views past 0 exist
+    @property
+    def labels(self) -> Tensor:
+        """(samples,): rows of the head."""
+
+    @property
+    def digests(self) -> list[str]:
+        """Equal for samples whose inputs are equal."""
+
+    @property
+    def augmented(self) -> bool:
+        """Whether there are views other than 0."""
 
     def batch(self, pairs: Sequence[Pair]) -> Tensor: ...
+
+    def key(self, pair: Pair) -> Hashable:
+        """Equal for pairs that give the model equal inputs."""
 
     def sources(self) -> list[str | None]: ...
 
@@ -32,18 +46,45 @@ class Samples(Protocol):
         """In the order in which batches need the least padding."""
 
 
+@dataclass(frozen=True, eq=False)
 class ItemSamples:
-    """`items` have their digests. `seed` seeds the views."""
+    """Photos or sentences.
 
-    def __init__(self, items: Sequence[Item], rows: Sequence[int], backbone: Backbone, seed: int = 0) -> None:
-        self.items, self.backbone, self.seed = items, backbone, seed
-        self.labels, self.digests = torch.tensor(rows, dtype=torch.long), [item.digest for item in items]
-        self.augmented = backbone.kind == "image"
+    Attributes:
+        items: They have their digests.
+        rows: The row of each one's class.
+        backbone: It preprocesses them.
+        seed: With a photo's content, it decides the views.
+        turned: The rows of the classes whose view v is turned by v quarters.
+    """
+
+    items: Sequence[Item]
+    rows: Sequence[int]
+    backbone: Backbone
+    seed: int = 0
+    turned: Collection[int] = ()
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return torch.tensor(self.rows, dtype=torch.long)
+
+    @cached_property
+    def digests(self) -> list[str]:
+        return [item.digest for item in self.items]
+
+    @property
+    def augmented(self) -> bool:
+        return self.backbone.kind == "image"
 
     def batch(self, pairs: Sequence[Pair]) -> Tensor:
-        by_item = groupby(pairs, key=lambda pair: pair[0])  # so that each is decoded once
-        variants = (one for index, group in by_item for one in self._views(index, [view for _, view in group]))
-        return self.backbone.collate([self.backbone.prepare(one) for one in variants])
+        prepared: list[Tensor] = []
+        for index, group in groupby(pairs, key=lambda pair: pair[0]):  # so that each is decoded once
+            prepared += self._prepared(index, [view for _, view in group])
+        return self.backbone.collate(prepared)
+
+    def key(self, pair: Pair) -> Hashable:
+        index, view = pair
+        return self.digests[index], view, self._quarters(index, view)
 
     def sources(self) -> list[str | None]:
         return [item.source for item in self.items]
@@ -53,22 +94,29 @@ class ItemSamples:
             return list(indices)
         return sorted(indices, key=lambda index: len(self.items[index].open()))
 
-    def key(self, index: int) -> str:
+    def random_key(self, index: int) -> str:
         """Seeds whatever is drawn at random for this item."""
         return view_key(self.seed, self.digests[index])
 
-    def subset(self, indices: list[int]) -> "ItemSamples":
-        return ItemSamples([self.items[i] for i in indices], self.labels[indices].tolist(), self.backbone, self.seed)
+    def subset(self, indices: Sequence[int]) -> Self:
+        return replace(self, items=[self.items[i] for i in indices], rows=[self.rows[i] for i in indices])
 
-    def fresh_views(self) -> Callable[[Tensor, int], Tensor]:
-        """For training: inputs by indices and epoch, never a view that a head or an earlier epoch had."""
-        return lambda indices, epoch: self.batch([(i, 4 * (epoch + 2) + (epoch + i) % 4) for i in indices.tolist()])
+    def _quarters(self, index: int, view: int) -> int:
+        if view == SIDEWAYS:
+            return 1
+        return view % 4 if self.rows[index] in self.turned else 0
 
-    def _views(self, index: int, views: list[int]) -> Iterable[Any]:
+    def _prepared(self, index: int, views: list[int]) -> Iterator[Tensor]:
         opened = self.items[index].open()
         if not self.augmented:
-            return [opened] * len(views)
-        return views_of(opened, views, self.key(index), self.backbone.image_size)
+            yield from [self.backbone.prepare(opened)] * len(views)
+            return
+        upright = [0 if view == SIDEWAYS else view for view in views]
+        pictures = views_of(opened, upright, self.random_key(index), self.backbone.image_size)
+        for view, picture in zip(views, pictures, strict=True):
+            pixels = self.backbone.prepare(picture)
+            quarters = self._quarters(index, view)
+            yield pixels.rot90(quarters, (1, 2)) if quarters else pixels
 
 
 class LoaderSamples:
@@ -77,8 +125,9 @@ class LoaderSamples:
     augmented = False
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self._spool, labels = Spool(), []
+        self._spool = Spool()
         self.digests: list[str] = []
+        labels = []
         for batch in loader:
             if not (isinstance(batch, (tuple, list)) and len(batch) >= 2 and isinstance(batch[0], Tensor)):
                 raise WarpeditError("The loader must yield (inputs, labels) pairs of tensors.")
@@ -96,6 +145,9 @@ class LoaderSamples:
 
     def batch(self, pairs: Sequence[Pair]) -> Tensor:
         return self._spool.read(index for index, _ in pairs)[0]
+
+    def key(self, pair: Pair) -> Hashable:
+        return self.digests[pair[0]]
 
     def sources(self) -> list[str | None]:
         return [None] * len(self.digests)

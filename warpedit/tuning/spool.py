@@ -3,9 +3,13 @@
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from warpedit.encoders.text import PADDING
 
 _IN_MEMORY = 256 * 2**20
 
@@ -19,6 +23,10 @@ class Spool:
         self.layout: list[tuple[torch.Size, torch.dtype]] = []
         self._row_bytes = 0
         self._rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows * self._row_bytes
 
     def append(self, batch: Sequence[Tensor]) -> range:
         """Store the batch and return the numbers of its rows."""
@@ -40,6 +48,32 @@ class Spool:
             for target in targets:
                 self._file.readinto(target[index])
         return batch
+
+
+class TokenSpool:
+    """A spool for sentences, which keeps no padding. The first tensor of a batch is the token ids."""
+
+    def __init__(self) -> None:
+        self._tokens = Spool()
+        self._ends = [0]
+
+    @property
+    def nbytes(self) -> int:
+        return self._tokens.nbytes
+
+    def append(self, batch: Sequence[Tensor]) -> range:
+        real = batch[0] != PADDING
+        first = len(self._ends) - 1
+        self._tokens.append([tensor[real] for tensor in batch])
+        self._ends += accumulate(real.sum(1).tolist(), initial=self._ends.pop())
+        return range(first, first + len(real))
+
+    def read(self, rows: Iterable[int]) -> list[Tensor]:
+        spans = [range(self._ends[row], self._ends[row + 1]) for row in rows]
+        lengths = [len(span) for span in spans]
+        ids, *others = self._tokens.read(token for span in spans for token in span)
+        padded = [pad_sequence(list(tensor.split(lengths)), batch_first=True) for tensor in others]
+        return [pad_sequence(list(ids.split(lengths)), batch_first=True, padding_value=PADDING), *padded]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

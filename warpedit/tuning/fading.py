@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpedit.tuning.prefix import trainable
+from warpedit.tuning.weights import trainable
 
 _FAINTEST = 0.1  # not 0, so that sessions can still tune the branch
 

@@ -1,4 +1,8 @@
-"""SGD on the tuned weights, with a step size that is read from the loss."""
+"""A session of a few shots: full-batch SGD on the tuned weights, with a step size that is read from the loss.
+
+Under SGD, taking the frozen part out of each gradient holds those coordinates exactly, at half the products of a
+parametrization.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,10 +14,10 @@ from warpedit.catalogue.heads import Head
 from warpedit.progress import track
 from warpedit.records import Tuning
 from warpedit.snapshot import Spaces
-from warpedit.tuning.encoder import Encoder
+from warpedit.tuning.features import Extractor, chunks
 from warpedit.tuning.plan import Plan
-from warpedit.tuning.prefix import trainable
 from warpedit.tuning.samples import Samples
+from warpedit.tuning.weights import trainable
 
 # Each step aims to take this share off the loss. Near a fit, that widens the shots' margins by a fixed
 # number of logits, whatever the backbone's scale, which no fixed learning rate does.
@@ -24,36 +28,50 @@ _LONGEST_STEP = 0.005  # of the weights' norm
 # That share suits a session of this shape. With fewer classes, a step mostly pulls everything toward them.
 # With more shots, their gradients cancel and the same share of the loss takes a far longer step, although the
 # class means have less left to gain. Either way the old classes pay, so the share shrinks.
-_WAYS, _SHOTS = 5, 5
+_WAYS = 5
+_SHOTS = 5
+
+Logits = Callable[[Tensor], Tensor]
 
 
-def tune(plan: Plan, encoder: Encoder, spaces: Spaces, samples: Samples, head: Head) -> list[float]:
-    """Step the encoder's own weights against `head`, which is held fixed. Returns the loss at each step."""
-    tuning, processes, total = plan.tuning, plan.processes, len(samples.labels)
-    weights = list(plan.weights_in(encoder.model).values())
-    logits, stepper = training_logits(head, tuning.cosine_scale), Stepper(weights, tuning, samples.labels)
-    trimmed, losses = [space.trimmed() for space in spaces.values()], []
-    mine = processes.mine(samples.by_length(range(total)))
+def tune(plan: Plan, tuner: Extractor, spaces: Spaces, samples: Samples, head: Head) -> list[float]:
+    """Step the tuner's own weights against `head`, which is held fixed. Returns the loss at each step."""
+    tuning = plan.tuning
+    weights = list(plan.weights_in(tuner.model).values())
+    logits = training_logits(head, tuning.cosine_scale)
+    optimizer = PolyakSGD(weights, tuning, samples.labels)
+    trimmed = [space.trimmed() for space in spaces.values()]
+    views = (tuning.views or Head.views) if tuning.augment and samples.augmented else 1
+    losses = []
     for step in track(range(tuning.steps), "Tuning"):
-        view = (step + 1) % (tuning.views or Head.views) if tuning.augment and samples.augmented else 0
-        loss = torch.zeros(())
-        gradients: list[Tensor] = []
-        for pairs in encoder.batches(mine, [view]):
-            records, labels = encoder.records(samples, pairs), samples.labels[[index for index, _ in pairs]]
-            with trainable(encoder.model, weights):
-                part = F.cross_entropy(logits(encoder.finish(records)), labels, reduction="sum") / total
-                more = list(torch.autograd.grad(part, weights))
-            gradients = [a.add_(b) for a, b in zip(gradients, more, strict=True)] if gradients else more
-            loss += part.detach()
-        gradients = [processes.sum(g) for g in gradients or map(torch.zeros_like, weights)]
+        loss, gradients = _full_batch(tuner, weights, samples, (step + 1) % views, logits)
         if trimmed:
-            gradients = [space.free_part(g) for space, g in zip(trimmed, gradients, strict=True)]
-        losses.append(float(processes.sum(loss)))
-        stepper.step(losses[-1], gradients)
+            gradients = [space.free_part(gradient) for space, gradient in zip(trimmed, gradients, strict=True)]
+        optimizer.step(loss, gradients)
+        losses.append(loss)
     return losses
 
 
-def training_logits(head: Head, scale: float | None) -> Callable[[Tensor], Tensor]:
+def _full_batch(
+    tuner: Extractor, weights: list[Tensor], samples: Samples, view: int, logits: Logits
+) -> tuple[float, list[Tensor]]:
+    """The mean loss on one view of all samples, and its gradients, summed over the processes."""
+    processes = tuner.processes
+    count = len(samples.labels)
+    loss = torch.zeros(())
+    gradients: list[Tensor] = []
+    for indices in chunks(processes.shard(samples.by_length(range(count))), tuner.batch_size):
+        activations = tuner.activations(samples, [(index, view) for index in indices])
+        with trainable(tuner.model, weights):
+            part = F.cross_entropy(logits(tuner.finish(activations)), samples.labels[indices], reduction="sum") / count
+            more = list(torch.autograd.grad(part, weights))
+        gradients = [a.add_(b) for a, b in zip(gradients, more, strict=True)] if gradients else more
+        loss += part.detach()
+    gradients = gradients or [torch.zeros_like(weight) for weight in weights]
+    return float(processes.sum(loss)), [processes.sum(gradient) for gradient in gradients]
+
+
+def training_logits(head: Head, scale: float | None) -> Logits:
     """The head's `objective` as a function that gradients pass through, from features to logits on the CPU."""
     objective = head.objective(scale)
     weight, bias, centre = (torch.tensor(part, dtype=torch.float64) for part in objective[:3])
@@ -70,9 +88,12 @@ def training_logits(head: Head, scale: float | None) -> Callable[[Tensor], Tenso
     return logits
 
 
-class Stepper:
+class PolyakSGD:
+    """SGD whose learning rate, unless one is given, follows Polyak's rule: the loss over the squared gradient."""
+
     def __init__(self, weights: Sequence[Tensor], tuning: Tuning, labels: Tensor) -> None:
-        self.weights, self.tuning = weights, tuning
+        self.weights = weights
+        self.tuning = tuning
         ways = len(labels.unique())
         self.share = _LOSS_SHARE * min(1, ways / _WAYS) * min(1, _SHOTS * ways / len(labels))
         self.velocities: list[Tensor] = []
@@ -81,7 +102,7 @@ class Stepper:
     @torch.no_grad()
     def step(self, loss: float, gradients: list[Tensor]) -> None:
         lr = self.tuning.lr
-        if lr is None:  # Polyak's rule
+        if lr is None:
             length = _norm(gradients)
             if not length > 1e-12:
                 return

@@ -1,0 +1,1 @@
+"""What tuning gains as a catalogue grows."""
