@@ -12,17 +12,21 @@ from warpedit.errors import WarpeditError
 from warpedit.progress import track
 from warpedit.tuning.base import Draw
 from warpedit.tuning.samples import ItemSamples
+from warpedit.tuning.training import fresh_view
 
 _PAD = 4
 _LEAST_AREA = 0.25
-_LIGHT, _TINT = 0.35, 0.1  # the largest changes, on normalised pixels
+# The largest changes, on normalised pixels.
+_LIGHT = 0.35
+_TINT = 0.1
 _ERASED = 0.25  # of the image's side
 
 
 def _padded_crops(samples: ItemSamples) -> Draw:
     """Pad by 4, crop and flip, on whole batches: on small images, per-image calls would cost more than the model."""
     black = samples.backbone.prepare(Image.new("RGB", (64, 64)))
-    count, size = len(samples.labels), black.shape[-1]
+    count = len(samples.labels)
+    size = black.shape[-1]
     if count * (size + 2 * _PAD) ** 2 * 12 > 4 * 2**30:
         raise WarpeditError('"pad" holds every image in memory, and these pass its 4 GiB limit. Use "resized".')
     padded = black[:, 0, 0].repeat(count, size + 2 * _PAD, size + 2 * _PAD, 1)
@@ -36,7 +40,8 @@ def _padded_crops(samples: ItemSamples) -> Draw:
 
     def draw(indices: Tensor, epoch: int) -> Tensor:
         down, across = moves(epoch)[indices].T[..., None]
-        rows, columns = down // 2 + torch.arange(size), across // 2 + torch.arange(size)
+        rows = down // 2 + torch.arange(size)
+        columns = across // 2 + torch.arange(size)
         columns = torch.where(across % 2 == 1, columns.flip(1), columns)
         return padded[indices[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
@@ -45,15 +50,16 @@ def _padded_crops(samples: ItemSamples) -> Draw:
 
 def _relit_crops(samples: ItemSamples) -> Draw:
     """Padded crops with their contrast, brightness, saturation and tint changed, and a small square erased."""
-    crops, size = _padded_crops(samples), samples.backbone.image_size
+    crops = _padded_crops(samples)
+    size = samples.backbone.image_size
 
     @lru_cache(maxsize=2)
-    def dice(epoch: int) -> Tensor:
+    def generator(epoch: int) -> Tensor:
         generator = torch.Generator().manual_seed(samples.seed * 100_003 + epoch + 2**41)
         return 2 * torch.rand(len(samples.labels), 8, generator=generator) - 1
 
     def draw(indices: Tensor, epoch: int) -> Tensor:
-        contrast, brightness, saturation, tint, centre = dice(epoch)[indices].split([1, 1, 1, 3, 2], dim=1)
+        contrast, brightness, saturation, tint, centre = generator(epoch)[indices].split([1, 1, 1, 3, 2], dim=1)
         identity = torch.eye(3)
         mix = (1 + _LIGHT * contrast[..., None]) * (identity + _LIGHT * saturation[..., None] * (identity - 1 / 3))
         shift = _LIGHT * brightness + _TINT * tint
@@ -69,13 +75,17 @@ def _resized_crops(samples: ItemSamples) -> Draw:
     size = samples.backbone.image_size
 
     def one(index: int, epoch: int) -> Tensor:
-        image, dice = samples.items[index].open(), random.Random(f"{samples.random_key(index)}/{epoch}")
-        area, ratio = image.width * image.height * dice.uniform(0.08, 1), (4 / 3) ** dice.uniform(-1, 1)
-        width, height = min(image.width, math.sqrt(area * ratio)), min(image.height, math.sqrt(area / ratio))
-        left, top = dice.uniform(0, image.width - width), dice.uniform(0, image.height - height)
+        image = samples.items[index].open()
+        generator = random.Random(f"{samples.random_key(index)}/{epoch}")
+        area = image.width * image.height * generator.uniform(0.08, 1)
+        ratio = (4 / 3) ** generator.uniform(-1, 1)
+        width = min(image.width, math.sqrt(area * ratio))
+        height = min(image.height, math.sqrt(area / ratio))
+        left = generator.uniform(0, image.width - width)
+        top = generator.uniform(0, image.height - height)
         box = (left, top, min(left + width, image.width), min(top + height, image.height))
         crop = image.resize((size, size), Image.Resampling.BILINEAR, box)
-        return samples.backbone.prepare(ImageOps.mirror(crop) if dice.random() < 0.5 else crop)
+        return samples.backbone.prepare(ImageOps.mirror(crop) if generator.random() < 0.5 else crop)
 
     return lambda indices, epoch: torch.stack([one(index, epoch) for index in indices.tolist()])
 
@@ -84,20 +94,28 @@ def _auto_augmented(samples: ItemSamples) -> Draw:
     """A shifted or a zoomed crop, half of them then put through AutoAugment's policy for small photos."""
     from torchvision import transforms
 
-    size, policy = samples.backbone.image_size, transforms.AutoAugmentPolicy.CIFAR10
+    size = samples.backbone.image_size
+    policy = transforms.AutoAugmentPolicy.CIFAR10
     crops = [transforms.RandomCrop(size, _PAD), transforms.RandomResizedCrop(size, (_LEAST_AREA, 1), (1, 1))]
     distort = transforms.AutoAugment(policy, transforms.InterpolationMode.BILINEAR)
     flip = transforms.RandomHorizontalFlip()
 
     def one(index: int, epoch: int) -> Tensor:
-        dice = random.Random(f"{samples.random_key(index)}/{epoch}")
-        torch.default_generator.manual_seed(dice.getrandbits(32))  # torchvision takes no generator
-        image = flip(dice.choice(crops)(ImageOps.fit(samples.items[index].open(), (size, size))))
-        return samples.backbone.prepare(distort(image) if dice.random() < 0.5 else image)
+        generator = random.Random(f"{samples.random_key(index)}/{epoch}")
+        torch.default_generator.manual_seed(generator.getrandbits(32))  # torchvision takes no generator
+        image = flip(generator.choice(crops)(ImageOps.fit(samples.items[index].open(), (size, size))))
+        return samples.backbone.prepare(distort(image) if generator.random() < 0.5 else image)
 
     def draw(indices: Tensor, epoch: int) -> Tensor:
         with torch.random.fork_rng(devices=[]):
             return torch.stack([one(index, epoch) for index in indices.tolist()])
+
+    return draw
+
+
+def _editors_views(samples: ItemSamples) -> Draw:
+    def draw(indices: Tensor, epoch: int) -> Tensor:
+        return samples.batch([(index, fresh_view(index, epoch)) for index in indices.tolist()])
 
     return draw
 
@@ -107,5 +125,5 @@ AUGMENTATIONS = {
     "pad": _padded_crops,
     "relit": _relit_crops,
     "resized": _resized_crops,
-    "views": ItemSamples.fresh_views,
+    "views": _editors_views,
 }

@@ -51,7 +51,8 @@ def _cub200(root: Path) -> Corpus:
     def table(name: str) -> dict[str, str]:
         return dict(line.split(maxsplit=1) for line in (root / name).read_text("utf-8-sig").splitlines() if line)
 
-    is_train, files = table("train_test_split.txt"), table("images.txt")
+    is_train = table("train_test_split.txt")
+    files = table("images.txt")
     photos = {key: _photo(root / "images" / file, file.partition("/")[0]) for key, file in files.items()}
     train, test = ([photo for key, photo in photos.items() if is_train[key] == flag] for flag in "10")
     return Corpus(sorted({photo.label or "" for photo in train}), train, test)

@@ -48,7 +48,8 @@ def _fraction_sweep(summary: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _plot_fractions(sweep: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(5.5, 3.6), layout="constrained")
-    axes, fractions = figure.subplots(), [method["tuning"]["fraction"] for method in sweep]
+    axes = figure.subplots()
+    fractions = [method["tuning"]["fraction"] for method in sweep]
     for key, title in MEASURES.items():
         axes.errorbar(fractions, *_last(sweep, key), marker=".", label=title)
     axes.set(xlabel="α, the share frozen in each session", title="After the last session")

@@ -28,7 +28,8 @@ class Schedule:
             self._pool[photo.label].append(photo)
         self.draws = protocol.draws
         if splits is not None:
-            self._pool, self.draws = self._listed(corpus, splits), 1
+            self._pool = self._listed(corpus, splits)
+            self.draws = 1
         self.base = [photo for name in self.base_names for photo in self._pool[name][: recipe.data.base_per_class]]
         wanted = {*self.base_names, *self.new_names}
         self.test = [photo for photo in corpus.test if photo.label in wanted]
@@ -48,7 +49,8 @@ class Schedule:
 
     def _listed(self, corpus: Corpus, folder: Path) -> dict[str | None, list[Item]]:
         """The photos that session_1.txt (the base), session_2.txt, ... name, checked against the data."""
-        known, pool = corpus.by_list_entry(), defaultdict(list)
+        known = corpus.by_list_entry()
+        pool = defaultdict(list)
         for number, names in enumerate([self.base_names, *chunks(self.new_names, self.protocol.ways)], start=1):
             path = folder / f"session_{number}.txt"
             if not path.is_file():

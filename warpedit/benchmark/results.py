@@ -12,7 +12,8 @@ MEASURES = {"accuracy": "All", "base_accuracy": "Base", "novel_accuracy": "Novel
 def summarise_draws(recipe: Recipe, results: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     methods = {}
     for name, draws in results.items():
-        method, mean = recipe.methods[name], _averaged(draws)
+        method = recipe.methods[name]
+        mean = _averaged(draws)
         last = [{key: draw["sessions"][-1][key] for key in MEASURES} for draw in draws]
         gain = None
         if method.versus in results:
@@ -35,7 +36,9 @@ def markdown_table(recipe: Recipe, summary: dict[str, Any]) -> str:
     header = ["Method", "First", *MEASURES.values(), "Average", "Paired gain", "Published"]
     rows = [header, ["---"] * len(header)]
     for name, method in summary["methods"].items():
-        gain, published, sessions = method["gain"], method["published"], method["sessions"]
+        gain = method["gain"]
+        published = method["published"]
+        sessions = method["sessions"]
         rows.append(
             [
                 name,

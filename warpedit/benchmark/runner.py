@@ -45,7 +45,9 @@ class _Run:
     ) -> None:
         if weights is not None and not weights.is_file():
             raise WarpeditError(f"No such file: {weights}")
-        self.recipe, self.out, self.weights = recipe, out, weights
+        self.recipe = recipe
+        self.out = out
+        self.weights = weights
         self.schedule = Schedule(recipe, read_corpus(recipe.data, data), splits)
         old = read_old_photos(recipe.data, data) if recipe.protocol.base_classes == 0 else []
         wanted = choose_device(device)
@@ -74,7 +76,8 @@ class _Run:
         self.test_key = _digest(recipe.protocol.evaluate, _contents(self.references), _contents(self.test))
 
     def part(self, name: str, draw: int) -> dict[str, Any]:
-        method, recipe = self.recipe.methods[name], self.recipe
+        method = self.recipe.methods[name]
+        recipe = self.recipe
         key = _digest(
             self.base_key,
             method.model_dump(exclude={"versus", "published"}),
@@ -102,8 +105,10 @@ class _Run:
 
     @cached_property
     def experiment(self) -> Experiment:
-        recipe, schedule = self.recipe, self.schedule
-        backbone, photos = self.backbone, self.base
+        recipe = self.recipe
+        schedule = self.schedule
+        backbone = self.backbone
+        photos = self.base
         rows = {name: row for row, name in enumerate(schedule.base_names)}
         base = ItemSamples(photos, [rows[photo.label or ""] for photo in photos], backbone, recipe.protocol.seed)
         if recipe.base and not self.weights:

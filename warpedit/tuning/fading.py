@@ -81,5 +81,6 @@ def _maker(node: Any, makers: dict[Any, nn.Module], depths: dict[Any, int]) -> n
 @torch.no_grad()
 def _scales_its_output(module: nn.Module, given: Tensor) -> bool:
     halved = {key: parameter / 2 for key, parameter in module.named_parameters(recurse=False)}
-    whole, half = module(given.clone()), torch.func.functional_call(module, halved, given.clone())
+    whole = module(given.clone())
+    half = torch.func.functional_call(module, halved, given.clone())
     return bool((whole - 2 * half).abs().max() <= 1e-3 * whole.abs().max())

@@ -40,9 +40,6 @@ def train_alone(plan: Plan, model: M, samples: ItemSamples, epochs: int, cache: 
     sums, counts = class_sums(features.numpy(), labels[few].numpy(), len(present))
     head = _CosineHead(torch.tensor(sums / counts[:, None], dtype=torch.float32))
 
-    def fresh_view(index: int, epoch: int) -> int:
-        return 4 * (epoch + 2) + (epoch + index) % 4
-
     tuner = plan.tuner(model, cache)
     _train(plan, tuner, samples, labels, epochs, head, fresh_view, keep=False, learnt=[head.rows])
     return tuner.model  # type: ignore[return-value]
@@ -78,6 +75,11 @@ def train_beside(
     tuner = plan.tuner(model, cache)
     _train(plan, tuner, samples, samples.labels, epochs, logits, counted_view, spaces=spaces, replay=replay)
     return tuner.model  # type: ignore[return-value]
+
+
+def fresh_view(index: int, epoch: int) -> int:
+    """A view that no head counts and no other epoch takes. Its four kinds are spread evenly over the samples."""
+    return 4 * (epoch + 2) + (epoch + index) % 4
 
 
 def relative_adam(parameters: Sequence[Tensor], lr: float, weight_decay: float = 0) -> Optimizer:
