@@ -2,16 +2,18 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 from PIL import Image
 
-from tests.builders import BASE, PROBES, contents, new_editor, photo, photos, scores, tiny_timm
+from tests.builders import BASE, PROBES, contents, new_editor, photo, photos, scores, tiny_timm, write_folders
 from tests.export.browser import logged_by
 from tests.export.cards import example, run_example
-from warpedit import Editor, WarpeditError
+from tests.store.traces import Secret
+from warpedit import Catalogue, Editor, WarpeditError
 from warpedit.catalogue.detector import margin
 
 onnx = pytest.importorskip("onnx")
@@ -21,10 +23,10 @@ app, weights = (pytest.importorskip(f"warpedit.export.{name}") for name in ("app
 IMAGES = [*PROBES, *(photo(name, 50, size) for name in BASE for size in [(7, 5), (33, 90), (640, 480)])]
 
 
-def answers(model):
-    """Each output for each of IMAGES, from the file's bytes alone."""
+def answers(model, names=("probabilities", "known", "embedding"), images=IMAGES):
+    """Each of these outputs for each image, from the file's bytes alone."""
     session = onnxruntime.InferenceSession(model.read_bytes())
-    rows = [session.run(["probabilities", "known", "embedding"], {"image": np.asarray(one)}) for one in IMAGES]
+    rows = [session.run(list(names), {"image": np.asarray(one)}) for one in images]
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 
@@ -62,6 +64,8 @@ def test_raw_pixels_of_any_size_give_predicts_answer(exported):
     assert known.tolist() == [answer["label"] is not None for answer in editor.predict(IMAGES)]
     assert set(known) == {True, False}
     assert embedding == pytest.approx(editor.embed(IMAGES), abs=0.05)
+    (familiarity,) = answers(folder / "model.onnx", ["familiarity"])
+    assert familiarity == pytest.approx([answer["familiarity"] for answer in editor.predict(IMAGES)], abs=0.05)
     assert json.loads((folder / "config.json").read_bytes())["id2label"] == {
         str(index): name for index, name in enumerate([*BASE, "Café crème"])
     }
@@ -109,6 +113,48 @@ def test_other_threads_go_on_predicting_during_an_export(exported):
     assert all(one == pytest.approx(scores(editor), abs=1e-5) for one in meanwhile)
 
 
+def secrets(editor, folder, names, count):
+    paths = sorted(write_folders(folder, photos(names, count)).glob("*/*"))
+    return [Secret(editor, path) for path in paths]
+
+
+def test_only_what_cannot_be_pooled_is_shipped_and_that_is_named(tmp_path, caplog):
+    editor = new_editor("prototype", "none")
+    editor.add(photos(["mug"], 7) | photos(["lone"], 1))
+    editor.reject(photos(["sky"], 3)["sky"])
+    editor.calibrate()
+    assert editor.export(tmp_path / "out", format="app")["unpooled"] == ["lone"]
+    assert "single inputs' vectors, for:\n  lone" in caplog.text
+    model = {"model.onnx": (tmp_path / "out" / "model.onnx").read_bytes()}
+    assert [one.found_in(model) for one in secrets(editor, tmp_path / "lone", ["lone"], 1)] == [["model.onnx"]]
+    assert not any(one.found_in(model) for one in secrets(editor, tmp_path / "pooled", [*BASE, "mug", "sky"], 7))
+
+
+def test_the_single_anchors_of_format_2_are_not_shipped(tmp_path, caplog):
+    editor = Editor.load(Path(__file__).parents[1] / "fixtures" / "format-2" / "gkeal")
+    assert editor.export(tmp_path, format="app")["unpooled"][0].startswith("the gkeal head's centres")
+    assert "uses their means" in caplog.text
+    stored = editor._version.classifier.detector.anchors
+    shipped = [onnx.numpy_helper.to_array(one) for one in onnx.load(tmp_path / "model.onnx").graph.initializer]
+    assert len(stored) > 4
+    assert not any(array.size == stored.size for array in shipped if sorted(array.shape) == sorted(stored.shape))
+
+
+def test_a_catalogue_learns_from_the_export_of_an_encoder_alone(tmp_path):
+    editor = Editor.create(tiny_timm(), empty=True, image_size=32)
+    with pytest.raises(WarpeditError, match="no classes yet"):
+        editor.export(tmp_path)
+    editor.export(tmp_path, format="app")
+    taught = photos(BASE, 3)
+    (vectors,) = answers(tmp_path / "model.onnx", ["embedding"], [one for name in BASE for one in taught[name]])
+    catalogue = Catalogue()
+    catalogue.add(vectors, np.repeat(BASE, 3))
+    assert [one["label"] for one in catalogue.predict(editor.embed(PROBES[:3]))] == list(BASE)
+    assert json.loads((tmp_path / "config.json").read_bytes())["warpedit"]["encoder"] == editor.catalogue().encoder
+    PROBES[0].save(tmp_path / "photo.jpg")
+    assert run_example((tmp_path / "README.md").read_text(encoding="utf-8"), tmp_path)["printed"] == "(96,)"
+
+
 def assert_int8_is_small_and_keeps_the_answers(editor, file, full_size):
     result = editor.export(file, format="app", int8=True)
     assert file.stat().st_size <= 0.3 * full_size
@@ -126,7 +172,7 @@ def test_int8_on_a_resnet_is_kept_if_it_agrees_and_refused_if_not(tmp_path, monk
     before = contents(tmp_path)
     monkeypatch.setattr(app, "trace", lambda *_: traced[0])  # tracing takes seconds
     monkeypatch.setattr(weights, "_store", lambda weight, *rest: store(np.sign(weight) * weight.std(), *rest))
-    with pytest.raises(WarpeditError, match=r"does not survive int8.*agreement .* \d+\.\d%.*without --int8"):
+    with pytest.raises(WarpeditError, match=r"does not survive int8.*agreement .* \d+\.\d%.*without `int8`"):
         editor.export(tmp_path / "model.onnx", format="app", int8=True)
     assert contents(tmp_path) == before
 
@@ -144,7 +190,7 @@ def test_int8_on_a_pretrained_mobilenet(tmp_path):
 
 @pytest.mark.parametrize("kind", ["stock", "onnx"])
 def test_int8_is_refused_where_it_would_be_ignored(exported, tmp_path, kind):
-    with pytest.raises(WarpeditError, match="--int8 does not apply"):
+    with pytest.raises(WarpeditError, match="`int8` does not apply"):
         exported[0].export(tmp_path, format=kind, int8=True)
 
 

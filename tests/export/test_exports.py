@@ -68,7 +68,7 @@ def test_a_full_disk_gives_a_message_and_leaves_the_old_export(tmp_path, full_di
 
 
 def test_a_kernel_head_has_no_stock_export(tmp_path):
-    with pytest.raises(WarpeditError, match="--format onnx"):
+    with pytest.raises(WarpeditError, match=r"format=.onnx"):
         new_editor("gkeal").export(tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 

@@ -1,4 +1,4 @@
-"""What a push carries and what it leaves behind: --model-only, pruning, and repos of format 1."""
+"""What a push carries and what it leaves behind: `model_only`, pruning, and repos of format 1."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ def test_model_only_sends_the_export_and_can_be_continued(hub, cli, editor, tmp_
     names = {path for files in hub.repos[SHOP].commits.values() for path in files}
     assert names == {"README.md", "config.json", "model.safetensors"}
     assert scores(Editor.create(SHOP)) == pytest.approx(scores(editor), abs=1e-4)
-    with pytest.raises(WarpeditError, match=r"without its state.*init --model"):
+    with pytest.raises(WarpeditError, match=r"without its state.*`model` of a new"):
         Editor.load(SHOP)
 
 
@@ -44,7 +44,7 @@ def test_model_only_never_mixes_with_state_or_another_history(hub, editor):
     hub.calls = []
     for one, repo, model_only, message in (
         (editor, "me/whole", True, "already holds a workspace's state"),
-        (editor, "me/bare", False, "Pass --model-only"),
+        (editor, "me/bare", False, "Pass `model_only`"),
         (new_editor("prototype", "none"), "me/bare", True, "sessions that this workspace lacks"),
         (new_editor("gkeal"), "me/kernel", True, "made of its examples' vectors"),
     ):
@@ -58,7 +58,7 @@ def test_only_a_public_push_of_vectors_warns(hub, editor, caplog):
     assert "vector" not in caplog.text
     editor.push_to_hub("me/public", private=False, last_only=True)
     assert "examples' vectors" in caplog.text
-    assert "--model-only" in caplog.text
+    assert "`model_only`" in caplog.text
     editor.add(photos(["lone"], 1))
     editor.push_to_hub("me/bare", model_only=True, last_only=True)
     assert "one example" in caplog.records[-1].message
@@ -66,8 +66,10 @@ def test_only_a_public_push_of_vectors_warns(hub, editor, caplog):
 
 
 def test_a_pruned_workspace_pushes_and_takes_the_dropped_files_off_the_head(hub, editor, tmp_path, caplog):
+    editor.push_to_hub(SHOP)
     editor.forget([photo("mug", 0)])
     editor.push_to_hub(SHOP)
+    caplog.clear()
     editor.save(tmp_path / "unpruned")
     before = state_in(hub.repos[SHOP].files())
     editor.prune(keep=1)

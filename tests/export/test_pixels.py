@@ -66,5 +66,5 @@ def test_fine_stripes_in_a_large_photo_are_antialiased():
 @pytest.mark.parametrize("change", [ImageOps.mirror, ImageOps.equalize])
 def test_preprocessing_that_the_graph_cannot_do_is_refused(change):
     prepare = timm_transform()()
-    with pytest.raises(WarpeditError, match=r"does something else.*--format onnx"):
+    with pytest.raises(WarpeditError, match=r"does something else.*format=.onnx"):
         preparation(lambda image: prepare(change(image.point(lambda value: value // 2))))

@@ -122,3 +122,15 @@ def test_a_push_has_the_nested_modules_and_no_sentence(hub, encoder, tmp_path):
     pulled = Editor.load("me/intents")
     assert scores(pulled, TEXTS) == pytest.approx(scores(editor, TEXTS), abs=1e-6)
     assert {one["source"] for one in pulled.examples()} == {None}
+
+
+def test_an_encoder_with_no_classes_gives_its_embeddings(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    editor = Editor.create(tiny.tiny_sentence_model(tmp_path / "model"), empty=True)
+    editor.export(tmp_path / "out", format="onnx")
+    batch = Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json")).encode_batch(TEXTS)
+    inputs = {"input_ids": [one.ids for one in batch], "attention_mask": [one.attention_mask for one in batch]}
+    (vectors,) = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx").run(["embedding"], inputs)
+    assert vectors == pytest.approx(editor.embed(TEXTS), abs=1e-4)
+    card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    assert run_example(card, tmp_path / "out")["embedding"].shape == (1, vectors.shape[1])

@@ -3,7 +3,8 @@
 import datasets
 import pytest
 
-from recipes.measure.cost import app_export, serving, speed
+from recipes.measure.cost import app_export, catalogues, growth, serving, speed
+from recipes.measure.features import Features
 from tests.builders import photos
 
 NAMES = [f"product {index}" for index in range(8)]
@@ -36,3 +37,17 @@ def test_serving(data, model_folder, tmp_path):
     results = serving.measure(data, str(model_folder), rounds=1, requests=20, scratch=tmp_path)
     assert results["cpu_time_against_predict"].keys() == {"one_client", "eight_clients"}
     assert list(results["megabytes_after_requests"]) == list(range(2, 21, 2))
+
+
+def test_growth(data, model_folder, tmp_path):
+    features = Features(str(model_folder), tmp_path / "cache")
+    results = growth.measure(data, features, tmp_path, classes=(3, 30), examples=60, sessions=(2, 4))
+    assert results["classes"]["most_session_bytes"]["ratio"] > 1
+    assert (results["examples"]["listed"], results["examples"]["left"]) == (60, 57)
+    assert results["sessions"]["prune_to_half_seconds"].keys() == {"2", "4", "ratio"}
+
+
+def test_catalogues(data, model_folder, tmp_path):
+    results = catalogues.measure(data, str(model_folder), tmp_path, count=3, classes=3)
+    assert (results["vectors"], results["catalogues"]) == ([15, 6, 96], 3)
+    assert results["megabytes_with_one"] > results["largest_file_megabytes"] > 0

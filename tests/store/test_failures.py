@@ -67,7 +67,8 @@ def test_a_full_disk_at_any_write_changes_nothing(work, folders, cli, monkeypatc
             break
         assert "No space left" in outcome.err
         assert contents(work) == before
-    assert allowed == 9  # seven state files, the file names and the manifest
+    written = [name for name in contents(work).keys() - before.keys() if "weights-" not in name]
+    assert allowed == len(written) + 1 > 8  # and the manifest
     assert Editor.load(work).classes()[-1]["examples"] == 5
 
 

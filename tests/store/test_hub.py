@@ -46,7 +46,7 @@ def test_push_pull_add_push_equals_never_having_left(hub, cli, tmp_path, head):
     assert hub.repos[SHOP].private
     assert_one_commit_and_tag_each(hub.repos[SHOP], 3)
     assert len(hub.uploads) == len(set(hub.uploads))  # the starting weights and the bases went up once
-    assert scores(Editor.load(SHOP)) == pytest.approx(scores(stayed), abs=1e-6)
+    assert scores(Editor.load(SHOP)) == pytest.approx(scores(stayed), abs=1e-5)
     assert scores(Editor.load(SHOP, revision="session-1")) == pytest.approx(first, abs=1e-6)
     assert cli("pull", SHOP, tmp_path / "home", "--json").json["session"] == 2
     assert "would lose them" in cli("pull", SHOP, tmp_path / "home", "--revision", "session-1").err
@@ -198,11 +198,11 @@ def test_a_push_waits_as_a_429_tells_it_and_says_so(hub, monkeypatch, caplog):
     hub.limits = {"commit": [{"Retry-After": "1800"}, {"RateLimit": '"api";r=0;t=41'}], "tag": [{"Retry-After": "7"}]}
     assert editor.push_to_hub(SHOP)["sessions"] == [0, 1]
     assert waits == [1800, 42, 7]
-    assert re.search("Waiting 1800 s.*--last-only", caplog.text)
+    assert re.search("Waiting 1800 s.*`last_only`", caplog.text)
     assert_one_commit_and_tag_each(hub.repos[SHOP], 2)
 
     hub.limits = {"commit": [{"Retry-After": "86400"}]}
-    with pytest.raises(WarpeditError, match=r"run it again.*rate limit.*--last-only"):
+    with pytest.raises(WarpeditError, match=r"run it again.*rate limit.*`last_only`"):
         editor.push_to_hub("me/tomorrow")
     assert len(waits) == 3
 

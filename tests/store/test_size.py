@@ -2,20 +2,24 @@
 
 import shutil
 import tempfile
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+from recipes.measure.cost.growth import with_vectors
 from tests.builders import PROBES, contents, new_editor, photos, scores, tiny_timm
-from warpedit import Editor
+from warpedit import Editor, WarpeditError
 from warpedit.catalogue.examples import rounded
 from warpedit.records import Tuning
 from warpedit.rotation.subspace import Subspace
 from warpedit.rotation.views import as_layer
 from warpedit.store import rows
 from warpedit.store.codec import read_arrays
+from warpedit.store.files import Files
 from warpedit.tuning.change import Change
 
 
@@ -102,6 +106,53 @@ def test_refresh_takes_what_another_editor_saved(work):
     writer.save(work)
     reader.refresh(work)
     assert (reader.log(), scores(reader)) == (writer.log(), scores(writer))
+
+
+def test_refresh_drops_unsaved_sessions_only_when_asked_to(work):
+    editor = Editor.load(work)
+    editor.rename("apple", "pear")
+    with pytest.raises(WarpeditError, match=r"not saved session 1.*`discard=True`"):
+        editor.refresh(work)
+    assert editor.classes()[0]["name"] == "pear"
+    editor.refresh(work, discard=True)
+    assert editor.classes()[0]["name"] == "apple"
+
+
+@pytest.mark.parametrize("head", ["whitened", "prototype"])
+def test_a_session_among_ten_times_the_classes_stores_about_as_much(tmp_path, head):
+    added = []
+    for count in (300, 3000):
+        editor = Editor.create(tiny_timm(), empty=True, head=head, image_size=32)
+        vectors = np.random.default_rng(0).random((count, 96)).repeat(2, axis=0)
+        vectors += np.random.default_rng(1).normal(0, 0.1, vectors.shape)
+        editor = with_vectors(editor, vectors[:, None], np.arange(count).repeat(2))
+        editor.forget([editor.examples()[0]])
+        work = tmp_path / str(count)
+        editor.save(work)
+        before = size(work / "state")
+        editor = Editor.load(work)
+        editor.add(photos(["mug"]))
+        editor.save(work)
+        added.append(size(work / "state") - before)
+        loaded = Editor.load(work)
+        assert loaded.classes() == editor.classes()
+        assert loaded.catalogue().probabilities(vectors[::99]) == pytest.approx(
+            editor.catalogue().probabilities(vectors[::99]), abs=1e-6
+        )
+    assert added[1] < 1.5 * added[0]
+
+
+def test_prune_reads_each_file_about_once(tmp_path, monkeypatch):
+    editor = new_editor(tune="none")
+    for index in range(24):
+        editor = with_vectors(editor, np.random.default_rng(index).random((3, 1, 96)), [index] * 3)
+    expected = scores(editor)
+    reads = Counter()
+    read = Files.read
+    monkeypatch.setattr(Files, "read", lambda files, stored: reads.update([stored.name]) or read(files, stored))
+    editor.prune(keep=20)
+    assert max(reads.values()) <= 2
+    assert scores(editor) == expected
 
 
 def test_the_frozen_share_is_also_given_against_what_can_be_frozen():

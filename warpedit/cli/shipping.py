@@ -24,7 +24,7 @@ def export(
         typer.Option(help="stock loads in the model's own library, onnx in onnxruntime, and app takes raw pixels."),
     ] = Format.stock,
     json: Json = False,
-    int8: Annotated[bool, typer.Option("--int8", help="Store an ONNX model's weights in 8 bits.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Store an app export's weights in 8 bits.")] = False,
     device: Device = None,
 ) -> None:
     """Write an ordinary model, then reload it and compare its answers."""
@@ -37,7 +37,7 @@ def export(
         return say(
             f"Exported to {out}, at {size:.2f} of the size. It agrees with float32 on {agreement} of the checks."
         )
-    return say(f"Exported to {out}. Reloaded without warpedit, it gives the same probabilities.")
+    return say(f"Exported to {out}. Reloaded without warpedit, it gives the same answers.")
 
 
 def push(

@@ -55,7 +55,7 @@ class TorchvisionBackbone(NamedBackbone):
             "import json",
             "from pathlib import Path\n",
             *(["from huggingface_hub import snapshot_download"] if hub else []),
-            "from PIL import Image",
+            "from PIL import Image, ImageOps",
             "from safetensors.torch import load_file",
             "from torchvision import models, transforms\n",
             f"folder = Path(snapshot_download({folder}))" if hub else f"folder = Path({folder})",
@@ -69,7 +69,8 @@ class TorchvisionBackbone(NamedBackbone):
             "    transforms.ToTensor(),",
             f"    transforms.Normalize({settings.mean}, {settings.std}),",
             "])",
-            'probabilities = model.eval()(prepare(Image.open("photo.jpg").convert("RGB"))[None]).softmax(1)[0]',
+            'photo = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")',
+            "probabilities = model.eval()(prepare(photo)[None]).softmax(1)[0]",
             'print(config["label_names"][probabilities.argmax()])',
         ]
         return "\n".join(lines)

@@ -26,7 +26,8 @@ def write_card(
     accuracy: Accuracy | None = None,
 ) -> None:
     """`kind` is an export's format, or "state" for a repo that only warpedit can load."""
-    setup, session = manifest.setup, manifest.sessions[-1]
+    setup = manifest.setup
+    session = manifest.sessions[-1]
     backbone = snapshot.backbone
     base_model = setup.model if setup.model and HUB_ID.fullmatch(setup.model) else None
     data = ModelCardData(
@@ -47,6 +48,7 @@ def write_card(
         base_model=base_model,
         setup=setup,
         session=session,
+        calibration=snapshot.classifier.calibration,
         kind=kind,
         repo=repo,
         noun=NOUNS[backbone.kind],

@@ -22,11 +22,11 @@ def export(
     shipment: Shipment, out: str | os.PathLike[str], kind: str, write_card: Callable[[Path], None], int8: bool = False
 ) -> dict[str, Any]:
     """Write the export with its card, and say what was written."""
-    single, found = is_single_file(out, kind), {}
+    single = is_single_file(out, kind)
     _refuse_early(shipment, kind, int8, single)
-    size = sum(tensor.nbytes for tensor in (*shipment.model.parameters(), *shipment.model.buffers()))
-    if (single or kind == "app") and size > MAX_ONNX_FILE_BYTES:
-        raise _too_large(size)
+    if (single or kind == "app") and shipment.size > MAX_ONNX_FILE_BYTES:
+        raise _too_large(shipment.size)
+    found = {}
     with staged(out, kind) as folder:
         if kind == "stock":
             write_stock(shipment, folder)
@@ -47,12 +47,14 @@ def export(
 def write_stock(shipment: Shipment, folder: Path) -> None:
     if not isinstance(shipment.model.head, nn.Linear):
         raise WarpeditError(
-            "The gkeal head is a kernel machine, which no stock model can hold. Export with --format onnx, "
-            "or start a workspace with --head whitened."
+            'The gkeal head is a kernel machine, which no stock model can hold. Export with `format="onnx"`, '
+            'or start a workspace with `head="whitened"`.'
         )
-    weight, bias = shipment.model.head.weight.detach(), shipment.model.head.bias.detach()
+    weight = shipment.model.head.weight.detach()
+    bias = shipment.model.head.bias.detach()
     if len(weight) == 1:  # the pipeline takes the sigmoid of a lone logit, and a lone class is certain
-        weight, bias = torch.zeros_like(weight), torch.full_like(bias, 20)
+        weight = torch.zeros_like(weight)
+        bias = torch.full_like(bias, 20)
     shipment.backbone.write_stock(folder, weight, bias, shipment.names, shipment.notes | {"format": "stock"})
     stock = read_stock(folder)
     with torch.no_grad():
@@ -65,11 +67,13 @@ def _refuse_early(shipment: Shipment, kind: str, int8: bool, single: bool) -> No
     if kind not in FORMATS:
         raise WarpeditError(f"There is no export format {kind!r}. Choose {' or '.join(FORMATS)}.")
     if int8 and kind != "app":
-        raise WarpeditError(f"--int8 does not apply to --format {kind}. Use it with --format app.")
+        raise WarpeditError(f'`int8` does not apply to `format="{kind}"`. Use it with `format="app"`.')
+    if kind == "stock" and not shipment.names:
+        raise WarpeditError('There are no classes yet. Add some first, or export the encoder with `format="onnx"`.')
     if kind == "app" and shipment.backbone.kind != "image":
         raise WarpeditError(
-            "--format app takes a photo's pixels, and this model reads text. Use --format onnx, which comes with "
-            "its tokenizer."
+            '`format="app"` takes the pixels of a photo, and this model reads text. Use `format="onnx"`, which comes '
+            "with its tokenizer."
         )
     if single and shipment.backbone.kind != "image":
         raise WarpeditError("A model of text needs its tokenizer beside it. Export to a folder, not to one .onnx file.")
@@ -80,5 +84,6 @@ def _refuse_early(shipment: Shipment, kind: str, int8: bool, single: bool) -> No
 def _too_large(size: int) -> WarpeditError:
     return WarpeditError(
         f"This model's weights take {size / 2**30:.2f} GiB, and one .onnx file may hold "
-        f"{MAX_ONNX_FILE_BYTES / 2**30:g} GiB. Export to a folder with --format onnx, which puts them in a second file."
+        f"{MAX_ONNX_FILE_BYTES / 2**30:g} GiB. "
+        'Export to a folder with `format="onnx"`, which puts them in a second file.'
     )

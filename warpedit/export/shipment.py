@@ -2,8 +2,10 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,8 @@ from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
 from warpedit.runtime import device_of
 from warpedit.snapshot import Snapshot, readout_module
+
+M = TypeVar("M", bound=nn.Module)
 
 _TOLERANCE = 1e-4  # on probabilities
 
@@ -46,25 +50,46 @@ class Model(nn.Module):
 
 @dataclass(frozen=True)
 class Shipment:
-    model: Model
-    names: list[str]
+    """A snapshot to export, and the notes that go with it into config.json under "warpedit"."""
+
+    snapshot: Snapshot
     notes: dict[str, Any]
 
     @property
     def backbone(self) -> Backbone:
-        return self.model.backbone
+        return self.snapshot.backbone
 
-    def own_copy(self) -> Model:
-        """The model on the CPU, to trace or move while other threads go on predicting with the original."""
-        return copy.deepcopy(self.model).cpu().eval()
+    @property
+    def names(self) -> list[str]:
+        """Of the classes. Where there are none, the encoder is exported alone."""
+        return self.snapshot.classes.names
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(self.snapshot)
+
+    @property
+    def size(self) -> int:
+        """Of the weights, in bytes."""
+        module = self.model if self.names else self.backbone
+        return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
     @torch.no_grad()
     def compare(self, logits: Tensor, library: str) -> None:
         """Refuse `logits` unless they are this model's on as many probe inputs."""
-        model = self.model if device_of(self.backbone).type == "cpu" else self.own_copy()
+        model = self.model if device_of(self.backbone).type == "cpu" else own_copy(self.model)
         expected = model(self.backbone.probe(len(logits))).logits
         if logits.shape != expected.shape or not (logits.softmax(1) - expected.softmax(1)).abs().max() <= _TOLERANCE:
             raise discarded(library)
+
+
+def own_copy(module: M) -> M:
+    """The module on the CPU, to trace or move while other threads go on predicting with the original."""
+    return copy.deepcopy(module).cpu().eval()
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected).clip(min=1e-12))
 
 
 def discarded(library: str) -> WarpeditError:

@@ -15,13 +15,15 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from warpedit.encoders.backbone import Backbone
 from warpedit.encoders.text import TextBackbone
 from warpedit.encoders.tokens import probe_sentences
 from warpedit.errors import WarpeditError
-from warpedit.export.shipment import Model, Shipment
+from warpedit.export.shipment import Shipment, discarded, own_copy, relative_error
 from warpedit.runtime import EXACT_FLAGS
 
 OPSET = 18  # the first whose Resize can antialias
+_EMBEDDING_TOLERANCE = 1e-3  # of its length
 _ONE_AT_A_TIME = threading.Lock()  # the exporter keeps its state in globals
 
 
@@ -41,10 +43,13 @@ def trace(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], free
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise WarpeditError(f"torch cannot write this model as ONNX: {cause}\nUse --format stock.") from error
+            raise WarpeditError(f'torch cannot write this model as ONNX: {cause}\nUse `format="stock"`.') from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+        for value in node.outputs:
+            if value.name in outputs and not value.is_graph_output():  # an nn.Embedding's is "embedding" too
+                value.name = f"inner.{value.name}"
     return program
 
 
@@ -60,40 +65,52 @@ def write_config(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in config.items()}
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: Model) -> None:
+class _FromPixels(nn.Module):
+    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
-        self.backbone, self.head = model.backbone, model.head
+        self.backbone = backbone
+        self.head = head
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.head(self.backbone(pixels))
 
 
-class _TextLogits(_Logits):
+class _FromTokens(_FromPixels):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(cast(TextBackbone, self.backbone).from_onnx_inputs(input_ids, attention_mask))
 
 
 def write_onnx(shipment: Shipment, folder: Path) -> None:
-    config = {
-        "label_names": shipment.names,
-        "preprocessing": shipment.backbone.preprocessing(),
-        "warpedit": shipment.notes | {"format": "onnx"},
-    }
+    """Write model.onnx, config.json and any tokenizer. It gives `logits`, or `embedding` if there are no classes."""
     backbone = shipment.backbone
+    head = shipment.model.head if shipment.names else nn.Identity()
+    outputs = ["logits" if shipment.names else "embedding"]
     if isinstance(backbone, TextBackbone):
-        program = trace(_TextLogits(shipment.own_copy()), backbone.onnx_inputs(backbone.probe(2)), ["logits"], (0, 1))
+        module: _FromPixels = own_copy(_FromTokens(backbone, head))
+        program = trace(module, backbone.onnx_inputs(backbone.probe(2)), outputs, (0, 1))
         backbone.write_tokenizer(folder)
         encoded = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(probe_sentences(3))
-        ids, mask = np.array([[one.ids for one in encoded], [one.attention_mask for one in encoded]], np.int64)
-        probe = {"input_ids": ids, "attention_mask": mask}
+        probe = {
+            "input_ids": np.array([one.ids for one in encoded], np.int64),
+            "attention_mask": np.array([one.attention_mask for one in encoded], np.int64),
+        }
     else:
-        program = trace(_Logits(shipment.own_copy()), {"pixel_values": backbone.probe(2)}, ["logits"], (0,))
+        module = own_copy(_FromPixels(backbone, head))
+        program = trace(module, {"pixel_values": backbone.probe(2)}, outputs, (0,))
         probe = {"pixel_values": backbone.probe(3).numpy()}
+    config = {
+        "label_names": shipment.names,
+        "preprocessing": backbone.preprocessing(),
+        "warpedit": shipment.notes | {"format": "onnx"},
+    }
     program.model.metadata_props.update(write_config(folder, config))
     program.save(folder / "model.onnx")
-    (logits,) = open_session(folder / "model.onnx").run(None, probe)
-    shipment.compare(torch.from_numpy(logits), "onnxruntime")
+
+    (found,) = open_session(folder / "model.onnx").run(None, probe)
+    if shipment.names:
+        shipment.compare(torch.from_numpy(found), "onnxruntime")
+    elif not relative_error(found, module.backbone(backbone.probe(3)).detach().numpy()) <= _EMBEDDING_TOLERANCE:
+        raise discarded("onnxruntime")
 
 
 @contextmanager

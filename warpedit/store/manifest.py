@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from warpedit.catalogue.classifier import Calibration, HeadSpec
 from warpedit.errors import WarpeditError
 from warpedit.records import Record, Share, TuneMode, Tuning, parse
-from warpedit.store.migration import from_format_1
 
 FORMAT = 3
 MANIFEST = "warpedit.json"
@@ -105,7 +104,7 @@ class Session(Record):
     frozen_share: Share | None = None
     frozen_of_freezable: Share | None = None
     frozen_by_layer: dict[str, Share] = {}
-    accuracy: Accuracy | None = None  # on the photos given to --check or calibrate
+    accuracy: Accuracy | None = None  # on the photos given to `check` or `calibrate`
     restores: int | None = None
     erases: bool = False  # whether it also took inputs out of the sessions before it
     withheld: bool = False  # whether it lacks forgotten inputs, which the workspace that pushed it still has
@@ -164,10 +163,34 @@ def read_manifest(data: bytes, origin: str) -> Manifest:
     if content.pop("checksum", None) != _checksum(content) or not content.get("sessions"):
         raise WarpeditError(f"{origin} is damaged or was edited: its checksum does not match. Restore it.")
     try:
-        content = from_format_1(content) if version == 1 else content
+        content = _from_format_1(content) if version == 1 else content
     except (KeyError, TypeError) as error:
         raise WarpeditError(f"{origin} is damaged: it is not a manifest of format 1. Restore it.") from error
     return parse(Manifest, content, origin)
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of format 1 as one of today's. Its files stay as they are, and format1.py reads those.
+
+    The ids come from the stored text alone, so that every copy of a history gets the same ones.
+    """
+    setup = content["setup"]
+    parts = tuple(Format1State.model_fields)
+    sessions = []
+    seen: set[str] = set()
+    chain: Any = setup
+    for old in content["sessions"]:
+        chain = hashlib.sha256(json.dumps([chain, old], sort_keys=True).encode()).hexdigest()[:16]
+        needed = [setup[key] for key in ("description", "weights", "bases")] + [old[k] for k in (*parts, "report")]
+        files = {one["name"]: one for one in needed if one and one["name"] not in seen}
+        seen.update(files)
+        names = {key: old[key] and old[key]["name"] for key in (*parts, "report")}
+        session = {key: value for key, value in old.items() if key not in parts}
+        session |= {"id": chain, "report": names.pop("report"), "state": names, "files": list(files.values())}
+        if old["action"] == "rollback":
+            session["restores"] = old["summary"].rpartition(" ")[2]
+        sessions.append(session)
+    return {"setups": [setup], "sessions": sessions}
 
 
 def _checksum(content: dict[str, Any]) -> str:

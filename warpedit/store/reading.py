@@ -18,11 +18,10 @@ from warpedit.runtime import device_of
 from warpedit.snapshot import Snapshot
 from warpedit.store import format1, format2
 from warpedit.store.codec import block_from, read_arrays
-from warpedit.store.factors import expanded
 from warpedit.store.index import Index, Inputs, PoolFiles, read_class_ids, read_classes, read_hashes
 from warpedit.store.manifest import Session
 from warpedit.store.origin import Origin
-from warpedit.store.rows import read_rows
+from warpedit.store.rows import read_classifier
 from warpedit.store.workspace import Workspace
 
 
@@ -32,7 +31,7 @@ def read_snapshot(
     """`near` is another state of the same origin, with its backbone, which may save work."""
     _verify(workspace, session, index)
     with _fitting(f"The state of session {session.number}"):
-        classifier = _read_classifier(workspace, session, index, origin)
+        classifier = _classifier(workspace, session, index, origin)
         snapshot = Snapshot(origin.backbone, classifier)
         if origin.tuned:
             spaces = Lazy(partial(origin.tuned.read_spaces, workspace, origin.setup, index.masks))
@@ -82,7 +81,7 @@ def _verify(workspace: Workspace, session: Session, index: Index) -> None:
         workspace.files.verified(workspace.stored(name))
 
 
-def _read_classifier(workspace: Workspace, session: Session, index: Index, origin: Origin) -> Classifier:
+def _classifier(workspace: Workspace, session: Session, index: Index, origin: Origin) -> Classifier:
     classes = read_classes(workspace, index)
     examples, held_out, negatives = (_read_inputs(workspace, index, one) for one in index.collections().values())
     if index.pool:
@@ -94,7 +93,7 @@ def _read_classifier(workspace: Workspace, session: Session, index: Index, origi
     if index.refit:
         return classifier
     if index.classifier or not index.pool:
-        arrays = expanded(read_rows(workspace, index.classifier))
+        arrays = read_classifier(workspace, index.classifier)
     else:
         arrays = format1.answering_arrays(origin.setup.head, read_arrays(workspace, index.pool.head))
     classifier = with_answering_arrays(classifier, arrays)

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from warpedit.catalogue.classifier import Classifier
 from warpedit.catalogue.examples import Block, Examples, Pool
-from warpedit.catalogue.file import answering_arrays
 from warpedit.lazy import Lazy
 from warpedit.snapshot import Snapshot
 from warpedit.store.codec import block_arrays, put_arrays
-from warpedit.store.factors import CLASS_ROWS, factors_of
-from warpedit.store.index import Index, Inputs, PoolFiles, Rows, put_class_ids, put_hashes, with_classes
+from warpedit.store.index import Index, Inputs, PoolFiles, put_class_ids, put_hashes, with_classes
 from warpedit.store.origin import Origin
-from warpedit.store.rows import put_rows, read_rows
+from warpedit.store.rows import put_classifier
 from warpedit.store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -42,7 +39,7 @@ def put_snapshot(
         examples=put_inputs(workspace, new.examples, old.examples, stored.examples),
         held_out=put_inputs(workspace, new.held_out, old.held_out, stored.held_out),
         negatives=put_inputs(workspace, new.negatives, old.negatives, stored.negatives),
-        classifier=_put_classifier(workspace, new, old, stored.classifier),
+        classifier=put_classifier(workspace, new, old, stored.classifier),
         tuned=stored.tuned,
         changes=stored_changes,
         masks=masks,
@@ -72,22 +69,6 @@ def put_inputs(workspace: Workspace, new: Examples, old: Examples, stored: Input
             for count, drift in new.drifts
         ],
     )
-
-
-def _put_classifier(workspace: Workspace, new: Classifier, old: Classifier, stored: dict[str, Rows]) -> dict[str, Rows]:
-    same_readout = bool(stored) and new.readout is old.readout
-    if same_readout and new.detector is old.detector:
-        return stored
-    arrays = answering_arrays(new)
-    earlier = answering_arrays(old)
-    others = {key: array for key, array in arrays.items() if not key.startswith("head.")}
-    if same_readout:
-        readout = {key: runs for key, runs in stored.items() if key.startswith(("head.", "factors."))}
-        return readout | put_rows(workspace, others, earlier, stored)
-    if new.readout is not old.readout and (factors := factors_of(new)):
-        arrays = others | factors
-        earlier |= read_rows(workspace, {key: runs for key, runs in stored.items() if key == CLASS_ROWS})
-    return put_rows(workspace, arrays, earlier, stored)
 
 
 def _put_pool(
