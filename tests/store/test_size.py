@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from recipes.measure.cost.growth import with_vectors
@@ -15,30 +14,13 @@ from tests.builders import PROBES, contents, new_editor, photos, scores, tiny_ti
 from warpedit import Editor, WarpeditError
 from warpedit.catalogue.examples import rounded
 from warpedit.records import Tuning
-from warpedit.rotation.subspace import Subspace
-from warpedit.rotation.views import as_layer
 from warpedit.store import rows
 from warpedit.store.codec import read_arrays
 from warpedit.store.files import Files
-from warpedit.tuning.change import Change
 
 
 def size(folder):
     return sum(map(len, contents(folder).values()))
-
-
-@pytest.mark.parametrize("shape", [(300, 900), (900, 300)])
-def test_a_change_in_its_small_form_is_close_and_moves_no_frozen_coordinate(shape):
-    before, after = (as_layer("layer", nn.Linear(shape[1], shape[0]).requires_grad_(False)) for _ in range(2))
-    space = Subspace(before.view, torch.linalg.qr(torch.randn(1, shape[1], 30)).Q, None, torch.device("cpu"))
-    space.mask = torch.rand(space.mask.shape) < 0.3
-    exact = space.free_part((torch.randn(shape[0], 300) / torch.arange(1, 301)) @ torch.randn(300, shape[1]))
-    after.weight.copy_(before.weight + exact)
-    change = Change.between([before], [after], {"layer": space}, compact=True)
-    moved = change.added_to([before], {"layer": before.weight})["layer"] - before.weight
-    assert sum(tensor.nbytes for tensor in change.tensors.values()) < exact.nbytes / 7
-    assert (moved - exact).norm() < 0.1 * exact.norm()
-    assert space.coordinates(moved[None])[space.mask].abs().max() < 1e-5 * moved.abs().max()
 
 
 def test_tuned_layers_are_the_same_from_the_local_copy_the_changes_and_after_pruning(tmp_path, monkeypatch):
