@@ -10,7 +10,7 @@ import numpy as np
 from warpedit.catalogue import finding, metrics, results
 from warpedit.catalogue.catalogue import Catalogue
 from warpedit.catalogue.file import State
-from warpedit.data.items import Items, class_name
+from warpedit.data.items import Item, Items, class_name
 from warpedit.data.names import read_names
 from warpedit.data.sources import HELD_OUT_SPLITS, Columns, read_items, stream_items
 from warpedit.editing import adding, answers, calibrating, correcting, erasing, measuring, rebuilding, start
@@ -191,7 +191,7 @@ class Editor:
         Raises:
             CheckFailed: If the old classes would lose more than `max_drop`. Nothing is changed then.
         """
-        items = read_items(data, Columns(split, image_column, label_column, text_column), kind=self.kind)
+        items = self._read(data, Columns(split, image_column, label_column, text_column))
         held_out = self._held_out(check, None, image_column, label_column, text_column)
         with self._turn:
             self._version, report = adding.add(self._version, items, held_out, max_drop, dry_run, top_up, time_budget)
@@ -290,7 +290,7 @@ class Editor:
         model_options = (*loading.values(), image_size, weights, labels, base_epochs)
         if model is None and any(option is not None for option in model_options):
             raise WarpeditError("Those options are for a new model. Name it with `model`.")
-        items = read_items(data, Columns(split, image_column, None, text_column), kind=self.kind, labelled=False)
+        items = self._read(data, Columns(split, image_column, None, text_column), labelled=False)
         references = self._unlabelled(reference, None, None)
         with self._turn:
             before = self._version
@@ -391,7 +391,7 @@ class Editor:
             inputs: Photos or sentences, as for `predict`.
             label: The class that they are not. None means that they are of no class at all.
         """
-        items = Items(list(stream_items(inputs, kind=self.kind)))
+        items = Items(list(self._stream(inputs)))
         if not items:
             raise WarpeditError("There is nothing to reject. Give at least one input.")
         name = None if label is None else class_name(label)
@@ -428,7 +428,7 @@ class Editor:
         self, images: Any, *, top: int = 5, explain: int = 0, on_error: str = "raise"
     ) -> Iterator[results.Prediction | results.Failure]:
         """`predict`, an answer at a time and in bounded memory, all from the session at which it was called."""
-        return answers.predictions(self._version, stream_items(images, kind=self.kind), top, explain, on_error)
+        return answers.predictions(self._version, self._stream(images), top, explain, on_error)
 
     def embed(self, images: Any, *, views: bool = False) -> np.ndarray:
         """The vectors that the head reads, as a float32 array (count, width).
@@ -438,7 +438,7 @@ class Editor:
             views: Give (count, views, width) instead: all that `add` would learn from, for `Catalogue.add`.
         """
         embedder = self._version.embedder
-        items = stream_items(images, kind=self.kind)
+        items = self._stream(images)
         return embedder.with_views(items, "Embedding") if views else embedder.plain(items, "Embedding")
 
     def embed_names(self, names: Sequence[str]) -> dict[str, np.ndarray] | None:
@@ -474,7 +474,7 @@ class Editor:
                 "unknown" are reported too.
         """
         columns = Columns(split, image_column, label_column, text_column)
-        items = read_items(data, columns, kind=self.kind, usual=HELD_OUT_SPLITS)
+        items = self._read(data, columns, usual=HELD_OUT_SPLITS)
         return measuring.evaluate(self._version, items, self._unlabelled(negatives, image_column, text_column))
 
     def confusions(self) -> list[results.Confusion]:
@@ -544,12 +544,18 @@ class Editor:
         self._library = library if len(library) else self._library
         return library
 
+    def _read(self, data: Any, columns: Columns, **options: Any) -> Items:
+        return read_items(data, columns, kind=self.kind, white=self._version.session.white, **options)
+
+    def _stream(self, inputs: Any) -> Iterator[Item]:
+        return stream_items(inputs, kind=self.kind, white=self._version.session.white)
+
     def _unlabelled(self, data: Any, image_column: str | None, text_column: str | None) -> Items | None:
         columns = Columns(None, image_column, None, text_column)
-        return None if data is None else read_items(data, columns, kind=self.kind, labelled=False)
+        return None if data is None else self._read(data, columns, labelled=False)
 
     def _held_out(self, data: Any, *columns: str | None) -> Items | None:
-        return None if data is None else read_items(data, Columns(*columns), kind=self.kind, usual=HELD_OUT_SPLITS)
+        return None if data is None else self._read(data, Columns(*columns), usual=HELD_OUT_SPLITS)
 
 
 def _load(model: Any, weights: Any, labels: Any, **loading: Any) -> tuple[Any, dict[str, Any]]:

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from tests.builders import photo
-from warpedit import WarpeditError
+from tests.builders import photo, photos
+from warpedit import Editor, WarpeditError
 from warpedit.data.images import content_hash, open_image
 from warpedit.data.items import checked
 from warpedit.data.sources import read_items, stream_items
@@ -186,3 +186,24 @@ def test_a_dark_frame_among_brighter_ones_stays_dark(tmp_path, white):
         pictures = [one.open() for one in items]
         assert [np.max(picture) for picture in pictures] == [round(200 * 255 / white), 255, 0]
         assert content_hash(pictures[0]) == content_hash(open_image(frames["dark"]))
+
+
+@pytest.mark.parametrize("taught_by", ["base", "add"])
+def test_a_workspace_keeps_the_scale_of_its_frames(model_folder, tmp_path, taught_by):
+    ramp = np.linspace(0, 1, 32 * 32).reshape(32, 32)
+    lit = {"lit": [(ramp * 4095).astype(np.uint16)]}
+    dark = (ramp * 200).astype(np.uint16)
+    if taught_by == "base":
+        editor = Editor.create(model_folder, base=lit | photos(["mug"], 1), tune="none")
+    else:
+        editor = Editor.create(model_folder, empty=True)
+        editor.add(lit)
+    editor.rename("lit", "bright")
+    editor.save(tmp_path)
+    editor = Editor.load(tmp_path)
+    as_8_bits = (dark * (255 / 4095)).round().astype(np.uint8)
+    np.testing.assert_allclose(editor.embed([dark]), editor.embed([as_8_bits]), atol=1e-5)
+    editor.add({"dark": [dark]})
+    (answer,) = editor.predict([as_8_bits], explain=1)
+    assert answer["nearest"][0]["label"] == "dark"
+    assert answer["nearest"][0]["similarity"] == pytest.approx(1, abs=1e-3)

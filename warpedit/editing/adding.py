@@ -67,7 +67,9 @@ def add(
     summary = _summary(report["classes"], items.noun)
     summary += f"; {result.choice}" if result.choice else ""
     origin = version.origin.after(version.workspace, result)
-    version = version.then(after, "add", summary, change=result.change, report=stored, accuracy=accuracy, origin=origin)
+    version = version.then(
+        after, "add", summary, change=result.change, report=stored, accuracy=accuracy, origin=origin, white=items.white
+    )
     report["session"] = version.session.number
     warn_if_stale(after.classifier)
     return version, report

@@ -38,12 +38,12 @@ class Source:
     columns: Columns
 
     @classmethod
-    def of(cls, data: Any, columns: Columns, kind: str) -> "Source":
+    def of(cls, data: Any, columns: Columns, kind: str, white: int) -> "Source":
         if is_path(data):
             return cls(data, columns)
         if isinstance(data, (list, tuple)):  # a missing file among them is then listed, and is no error
-            return cls(Items(list(stream_items(data, columns, kind=kind))), Columns())
-        return cls(read_items(data, columns, kind=kind, labelled=False, usual=HELD_OUT_SPLITS), Columns())
+            return cls(Items(list(stream_items(data, columns, kind=kind, white=white))), Columns())
+        return cls(read_items(data, columns, kind=kind, labelled=False, usual=HELD_OUT_SPLITS, white=white), Columns())
 
     @property
     def name(self) -> str | None:
@@ -52,10 +52,10 @@ class Source:
             return None
         return f"{Path(self.data).expanduser().resolve() if exists(self.data) else self.data} {self.columns}"
 
-    def read(self, kind: str) -> Items:
+    def read(self, kind: str, white: int) -> Items:
         if isinstance(self.data, Items):
             return self.data
-        return read_items(self.data, self.columns, kind=kind, labelled=False, usual=HELD_OUT_SPLITS)
+        return read_items(self.data, self.columns, kind=kind, labelled=False, usual=HELD_OUT_SPLITS, white=white)
 
 
 class InputLibrary(Library):
@@ -132,7 +132,7 @@ def read_library(version: Version, data: Any, columns: Columns, last: InputLibra
     elif isinstance(data, Library):
         raise WarpeditError("A library of vectors has no inputs to encode. Search it with `editor.catalogue()`.")
     else:
-        source = Source.of(data, columns, kind)
+        source = Source.of(data, columns, kind, version.session.white)
     last = last if last is not None and last.encoder == version.encoder else None
     found = _read(version, source, last)
     if last is not None and np.array_equal(last.vectors, found.vectors):
@@ -141,7 +141,7 @@ def read_library(version: Version, data: Any, columns: Columns, last: InputLibra
 
 
 def _read(version: Version, source: Source, last: InputLibrary | None) -> InputLibrary:
-    given = source.read(version.backbone.kind)
+    given = source.read(version.backbone.kind, version.session.white)
     given.warn_of_skips()
     if not given:
         return InputLibrary(source, version.encoder, [], [], [])

@@ -119,7 +119,8 @@ def rebuild(
     origin = Origin.put(version.workspace, first, learner.tuning, learner.plan, **provenance)
     summary = f"Rebuilt {len(final)} classes from {len(found.examples)} examples"
     summary += f" on {origin.setup.model}" if origin.setup.model else ""
-    return started(version.workspace, origin, snapshot, "rebuild", summary, layer_changes)
+    white = Items([item for _, item in found.examples]).white
+    return started(version.workspace, origin, snapshot, "rebuild", summary, white, layer_changes)
 
 
 def _by_session(pairs: Pairs, classes: Classes) -> dict[int, Pairs]:

@@ -143,7 +143,8 @@ def begin(
     summary += f", skipping {len(given.skipped)} file(s)" if given and given.skipped else ""
     summary += f"; {start.adaptation}" if start.adaptation else ""
     provenance = provenance | {"seed": method.seed, "base_epochs": method.epochs, "adaptation": start.adaptation}
-    return Version.first(start.snapshot, start.learner.tuning, start.learner.plan, summary, **provenance)
+    white = given.white if given else 0
+    return Version.first(start.snapshot, start.learner.tuning, start.learner.plan, summary, white, **provenance)
 
 
 def within_backbone(tuning: Tuning) -> Tuning:

@@ -52,12 +52,12 @@ class Version:
 
     @classmethod
     def first(
-        cls, snapshot: Snapshot, tuning: Tuning, plan: "Plan | None", summary: str, **provenance: Any
+        cls, snapshot: Snapshot, tuning: Tuning, plan: "Plan | None", summary: str, white: int = 0, **provenance: Any
     ) -> "Version":
         """Session 0 of a new history."""
         workspace = Workspace(Manifest(setups=[], sessions=[]), Files())
         origin = Origin.put(workspace, snapshot, tuning, plan, **provenance)
-        return started(workspace, origin, snapshot, "init", summary)
+        return started(workspace, origin, snapshot, "init", summary, white)
 
     @property
     def backbone(self) -> Backbone:
@@ -88,7 +88,8 @@ class Version:
     def encoder(self) -> str:
         """A name for the backbone with its present weights and preprocessing."""
         setup = self.origin.setup
-        digest = hashlib.sha256(f"{setup.description.sha256} {self.index.lineage(setup)}".encode()).hexdigest()
+        scale = f" {self.session.white}" if self.session.white else ""
+        digest = hashlib.sha256(f"{setup.description.sha256} {self.index.lineage(setup)}{scale}".encode()).hexdigest()
         return f"{setup.model or setup.library}@{digest[:16]}"
 
     def at(self, number: int) -> "Version":
@@ -106,6 +107,7 @@ class Version:
         report: Mapping[str, Any] | None = None,
         accuracy: Mapping[str, Any] | None = None,
         origin: Origin | None = None,
+        white: int = 0,
     ) -> "Version":
         """With `snapshot`, which came from this one's, as the next session. `origin` is its own, if that is new."""
         workspace = self.workspace
@@ -113,6 +115,7 @@ class Version:
         index = put_snapshot(workspace, origin, snapshot, [change] if change else [], self.index, self.snapshot)
         shares = self.frozen_shares(snapshot)._asdict()
         fields = {"action": action, "summary": summary, "accuracy": as_accuracy(accuracy), **shares}
+        fields["white"] = max(white, self.session.white)
         stored = workspace.files.put_json("report", report).name if report else None
         return _appended(workspace, index, origin, snapshot, origin is not self.origin, report=stored, **fields)
 
@@ -154,13 +157,14 @@ def started(
     snapshot: Snapshot,
     action: Action,
     summary: str,
+    white: int,
     changes: Sequence["Change"] = (),
 ) -> Version:
     """With `snapshot` as the next session, and the first of a new setup."""
     empty = Snapshot.empty(origin.backbone, origin.setup.spec)
     index = put_snapshot(workspace, origin, snapshot, changes, Index(), empty)
     shares = origin.tuned.frozen_shares(snapshot.spaces()) if origin.tuned else FrozenShares()
-    fields = {"action": action, "summary": summary, **shares._asdict()}
+    fields = {"action": action, "summary": summary, "white": white, **shares._asdict()}
     return _appended(workspace, index, origin, snapshot, new_setup=True, report=None, **fields)
 
 

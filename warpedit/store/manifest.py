@@ -106,6 +106,7 @@ class Session(Record):
     frozen_by_layer: dict[str, Share] = {}
     accuracy: Accuracy | None = None  # on the photos given to `check` or `calibrate`
     restores: int | None = None
+    white: int = Field(default=0, ge=0, le=65535)  # the scale of the 16-bit frames that were learnt, if any were
     erases: bool = False  # whether it also took inputs out of the sessions before it
     withheld: bool = False  # whether it lacks forgotten inputs, which the workspace that pushed it still has
 

@@ -110,6 +110,7 @@ class Workspace:
         sessions = self.manifest.sessions
         fields = {
             "setup": len(setups) - 1 if new_setup else self.current.setup,
+            "white": sessions[-1].white if sessions else 0,
             **fields,
             "id": "",
             "number": len(sessions),
