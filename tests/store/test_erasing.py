@@ -291,3 +291,35 @@ def test_a_class_is_erased_from_an_older_workspace(tmp_path, fixture):
     assert scores(loaded) == pytest.approx(scores(editor), abs=1e-6)
     loaded.add(photos(["nut"]))
     assert loaded.classes()[-1]["examples"] == 5
+
+
+@pytest.mark.parametrize("erase", [False, True])
+def test_a_held_out_input_of_format_2_goes_too(tmp_path, erase):
+    work = shutil.copytree(FIXTURES / "format-2" / "gkeal", tmp_path / "work")
+    editor = Editor.load(work)
+    one = Secret(editor, write(tmp_path / "passport.png", "mug", 20))
+    assert [name[:13] for name in one.found_in(contents(work))] == ["state/heldout"]
+    if not erase:
+        editor.add({"Café": [one.path]})
+    editor.forget([one.path], erase=erase)
+    if not erase:
+        editor.prune(keep=1)
+    editor.save(work)
+    assert one.found_in(contents(work)) == []
+    assert len(Editor.load(work)._version.classifier.held_out) == 9
+
+
+@pytest.mark.parametrize("fixture", ["transformers", "appended"])
+def test_a_pooled_example_is_erased_once_it_is_rebuilt(tmp_path, fixture):
+    work = shutil.copytree(FIXTURES / "format-1" / fixture, tmp_path / "work")
+    editor = Editor.load(work)
+    one = Secret(at(editor, 1), write(tmp_path / "passport.png", "mug", 0))
+    with pytest.raises(WarpeditError, match="pooled"):
+        editor.forget([one.path], erase=True)
+    editor.rebuild(None, photos([*BASE, "mug"], 4))
+    assert "older release" in editor.forget([one.path], erase=True)["cannot_reach"][-1]
+    editor.save(work)
+    assert one.found_in(contents(work)) == []
+    loaded = Editor.load(work)
+    assert len(loaded.examples("Café")) == 2
+    assert [entry["name"] for entry in at(loaded, 1).classes()[-1:]] == ["gone"]

@@ -123,7 +123,7 @@ def _negatives_like(version: Version, history: History, item: Item) -> list[str]
         block.digests[row]
         for block in blocks
         if block.vectors.shape[-1] == len(vector)
-        for row in np.flatnonzero(unit(block.vectors[:, 0]) @ vector >= correcting.SAME_INPUT)
+        for row in np.flatnonzero(unit(block.vectors[:, 0]) @ vector >= correcting.SAME_INPUT).tolist()
     ]
 
 

@@ -42,7 +42,7 @@ class Remote:
         # The client waits by itself in uploads and downloads, but not in commits, tags or lookups.
         retrying = Retrying(
             retry=retry_if_exception(lambda error: _told_to_wait(error) <= _LONGEST_WAIT),
-            wait=lambda state: _told_to_wait(state.outcome and state.outcome.exception()),
+            wait=lambda state: _told_to_wait(state.outcome.exception() if state.outcome else None),
             stop=stop_after_attempt(_MOST_ATTEMPTS),
             before_sleep=self._announce_wait,
             reraise=True,

@@ -46,7 +46,7 @@ class Local:
         if not lacking:
             return
         self.hold(folder, old)
-        known = {}
+        known: dict[str, str] = {}
         for name, digests in old.items():
             known |= {digest: one for digest, one in zip(digests, self.sources(name, len(digests)), strict=True) if one}
         for name in lacking:

@@ -167,7 +167,7 @@ class History:
         if rows.keys().isdisjoint(inputs.blocks):
             return inputs
         kept = [position for position, name in enumerate(inputs.blocks) if name not in rows or len(rows[name])]
-        blocks = []
+        blocks: list[str] = []
         moved = {}
         for position in kept:
             name = inputs.blocks[position]
