@@ -66,6 +66,7 @@ def test_teach_try_correct_undo_and_download(serve, visit):
     with page.expect_download() as download:
         press(page.get_by_role("dialog"), "Download")
     assert "model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
+    complaint(page).to_contain_text("what a single photo was, for oil.")
 
     for undone, left in [("oil", {MARKUP: 6, "a/b": 6}), ("a/b", {MARKUP: 6}), (MARKUP, {})]:
         press(page.locator("#tools"), "Undo")

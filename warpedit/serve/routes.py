@@ -1,5 +1,6 @@
 """The documented routes. Those that make a change reply once it is on disk."""
 
+import json
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from warpedit.serve.teaching import names_builtin
 from warpedit.store.disk import scratch_folder
 
 SESSION_HEADER = "Warpedit-Session"
+UNPOOLED_HEADER = "Warpedit-Unpooled"
 
 reading = APIRouter()
 changing = APIRouter(dependencies=[Depends(admit_change)])
@@ -162,9 +164,11 @@ async def export(
     """Download an ordinary model, as a zip."""
     with service.exports.reserve():
         current = await service.live.current()
-        archive = await service.exports.run(partial(_zipped, current.editor, format, int8))
+        archive, unpooled = await service.exports.run(partial(_zipped, current.editor, format, int8))
     name = f"model-{format}{'-int8' * int8}-session-{current.session}.zip"
     headers = {"Content-Disposition": f'attachment; filename="{name}"', "Content-Length": str(archive.tell())}
+    if unpooled:
+        headers[UNPOOLED_HEADER] = json.dumps({"count": len(unpooled), "first": [one[:60] for one in unpooled[:5]]})
     return StreamingResponse(_drained(archive), headers=headers, media_type="application/zip")
 
 
@@ -274,16 +278,16 @@ def _refuse_unreadable(answers: list[dict]) -> None:
         raise WarpeditError(f"{len(faults)} input(s) cannot be read:{listing(faults, most=20)}")
 
 
-def _zipped(editor: Editor, format: str, int8: bool) -> IO[bytes]:
-    """In a file with no name, which goes when it is closed, however the download ends."""
+def _zipped(editor: Editor, format: str, int8: bool) -> tuple[IO[bytes], list[str]]:
+    """The zip, and the export's `unpooled`. The file has no name, so it goes however the download ends."""
     with scratch_folder() as scratch:
         out = scratch / "model"
-        editor.export(out, format=format, int8=int8)
+        report = editor.export(out, format=format, int8=int8)
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with zipfile.ZipFile(file, "w") as archive:  # weights hardly compress
             for path in sorted(out.rglob("*")):
                 archive.write(path, path.relative_to(out))
-    return file
+    return file, report["unpooled"]
 
 
 def _drained(file: IO[bytes]) -> Iterator[bytes]:

@@ -2,7 +2,7 @@ import { request } from "./api.js";
 import { dialog, problem, submitting } from "./dialogs.js";
 import { fill, h } from "./dom.js";
 import { icon } from "./icons.js";
-import { state } from "./state.js";
+import { noun, state } from "./state.js";
 import { complain, tell } from "./toasts.js";
 
 const NO_UNKNOWN = "It always names a class, and never says “unknown”.";
@@ -56,5 +56,10 @@ async function download(query) {
   const href = URL.createObjectURL(await response.blob());
   h("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), KEPT_MS);
+  const unpooled = JSON.parse(response.headers.get("Warpedit-Unpooled"));
+  if (unpooled) {
+    const more = unpooled.count > unpooled.first.length ? `, and ${unpooled.count - unpooled.first.length} more` : "";
+    complain(`Before you share it: this model can reveal roughly what a single ${noun()} was, for ${unpooled.first.join(", ")}${more}.`);
+  }
   return name;
 }

@@ -1,6 +1,6 @@
 // The header's status, and the watch on the server: its progress, and changes made elsewhere.
 
-import { UNREACHABLE, get } from "./api.js";
+import { UNREACHABLE, get, plainly } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { icon } from "./icons.js";
 import { refresh, session, state } from "./state.js";
@@ -61,7 +61,7 @@ function draw() {
   bar.hidden = !busy;
   if (total) bar.value = done / total;
   else bar.removeAttribute("value");
-  const trouble = lost ?? (health.problem && `The workspace cannot be read, so nothing can be changed. ${health.problem}`);
+  const trouble = lost ?? (health.problem && `The workspace cannot be read, so nothing can be changed. ${plainly(health.problem)}`);
   banner.hidden = !trouble;
   if (trouble && banner.textContent !== trouble) banner.textContent = trouble;
 }
