@@ -74,7 +74,7 @@ def state(
     namesakes = {name: entry["id"] for name in named if (entry := overview.only(name))}
     wanted.update(namesakes.values())
     matching = {entry["id"] for entry in found}
-    shown_counts = dict(map(int, one.split(":")) for one in opened)
+    shown_counts = {int(class_id): int(shown) for class_id, shown in (one.split(":") for one in opened)}
 
     def card(class_id: int) -> dict[str, Any]:
         entry = overview.classes[class_id]

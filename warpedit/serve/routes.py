@@ -62,10 +62,11 @@ async def infer(request: Request, service: Served) -> Reply:
         async with uploads.read(request, editor.kind, Inference) as upload:
             parameters = getattr(upload.json, "parameters", None) or Parameters()
             top = parameters.top_k or MAX_CLASSES
-            if parameters.function_to_apply in (None, "softmax"):
+            function = parameters.function_to_apply or "softmax"
+            if function == "softmax":
                 answers = await service.batcher.predict(editor, upload.inputs, top, 0)
             else:
-                job = partial(_scored_otherwise, editor, upload.inputs, top, parameters.function_to_apply)
+                job = partial(_scored_otherwise, editor, upload.inputs, top, function)
                 answers = await service.predictions.run(job)
     _refuse_unreadable(answers)
     service.metrics.count_answers(answers)
