@@ -16,6 +16,7 @@ import argparse
 import copy
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -79,12 +80,15 @@ def baseline_session(model: str, base: list[Item], shots: list[Item], names: lis
         singly = zip(inputs.split(1), labels.split(1), strict=True)
         paper_layers.grow_masks(layers, paper_layers.score(layers, loss, singly), PAPER_TUNING.fraction)
 
-    convolutions = [
-        name
+    # A dense product takes as long with any basis, and the true ones take minutes to compute.
+    backbone.requires_grad_(False)
+    layers = {
+        name: paper_layers.ThreeLayers(module, torch.eye(module.weight[0].numel()))
         for name, module in backbone.named_modules()
         if isinstance(module, torch.nn.Conv2d) and name.startswith(tuple(_STAGES))
-    ]
-    layers = paper_layers.rotate(backbone, paper_layers.second_moments(backbone, convolutions, [base_inputs]))
+    }
+    for name, layer in layers.items():
+        backbone.set_submodule(name, layer)
     protect(base_inputs[:_SHOTS], base_labels[:_SHOTS])
 
     started = time.process_time()
@@ -105,11 +109,15 @@ def measure(data: Path, model: str, base_classes: int, baseline_steps: int) -> d
 
     shots = photos(names[base_classes:], _SHOTS)
     one_of_each = photos(names[:base_classes], 1)
-    seconds = {
-        "default": default_session(model, photos(names[:base_classes], _BASE_PHOTOS), shots),
-        "paper": paper_session(model, one_of_each, shots, names),
-        "baseline": baseline_session(model, one_of_each, shots, names, baseline_steps),
+    sessions = {
+        "default": partial(default_session, model, photos(names[:base_classes], _BASE_PHOTOS), shots),
+        "baseline": partial(baseline_session, model, one_of_each, shots, names, baseline_steps),
+        "paper": partial(paper_session, model, one_of_each, shots, names),
     }
+    seconds = {}
+    for name, session in sessions.items():
+        seconds[name] = session()
+        print(f"{name}: {seconds[name]:.1f} CPU seconds", file=sys.stderr)
     speedups = {name: seconds["baseline"] / seconds[name] for name in ("default", "paper")}
     return {"model": model, "cpu_seconds": seconds, "times_as_fast": speedups}
 
