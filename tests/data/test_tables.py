@@ -299,3 +299,16 @@ def test_photos_listed_in_a_workbook(tmp_path):
         pack(tmp_path / "a.zip", "1.png 2.png", files),
     ):
         assert labels_of(data) == {"1": "1", "2": "mug"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (csv(HEADER, *ROWS).replace("\n", ";;\r\n"), "every line ends in ';'"),
+        (csv(HEADER, *ROWS, delimiter="\t").replace("\n", ",\n"), "every line ends in ','"),
+        (csv(*(map(repr, row) for row in (HEADER, *ROWS))), "single quotes"),
+    ],
+)
+def test_a_mark_on_every_line_never_ends_up_in_the_class_names(saved, content, cause):
+    with pytest.raises(WarpeditError, match=cause):
+        read_items(saved("table.csv", content), kind="text")

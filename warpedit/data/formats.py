@@ -40,7 +40,9 @@ def text_table(lines: Iterator[str], origin: str, request: Request) -> Table:
     filled = [line for line in head if line.strip()]
     if filled and re.search(r"(^|\s)__label__\S", filled[0]):
         raise WarpeditError(f"{origin} is in fastText's format, which is not read. {columns.TEXT_FORMS}")
-    found = records(chain(head, lines), _delimiter(filled, request), origin)
+    delimiter = _delimiter(filled, request)
+    _check_dialect(filled, delimiter, origin)
+    found = records(chain(head, lines), delimiter, origin)
     return _headed_table(found, origin, "line", request)
 
 
@@ -203,6 +205,21 @@ def _delimiter(lines: Sequence[str], request: Request) -> str:
     delimiter = likeliest_delimiter(lines, 0 if is_table else 0.5)
     is_spaced_list = request.kind == "image" and names_an_image(first.rpartition(" ")[0])
     return " " if delimiter == _NO_DELIMITER and is_spaced_list else delimiter
+
+
+def _check_dialect(lines: Sequence[str], delimiter: str, origin: str) -> None:
+    """A mark that every line has belongs to the format, and would end up in the sentences or the class names."""
+    if len(lines) < 2 or delimiter == _NO_DELIMITER:
+        return
+    trimmed = [line.strip() for line in lines]
+    for other in _DELIMITERS.replace(delimiter, ""):
+        if all(line.endswith(other) for line in trimmed):
+            raise WarpeditError(
+                f"{origin} separates its cells with {delimiter!r}, and every line ends in {other!r}, as when a "
+                "spreadsheet has saved a file that it did not split. Remove those, or export the table again."
+            )
+    if all(line.startswith("'") and line.endswith("'") for line in trimmed):
+        raise WarpeditError(f"{origin} has its cells in single quotes. Save it with double quotes, or with none.")
 
 
 def _check_swallowed_rows(cells: list[str], delimiter: str, where: str) -> None:
