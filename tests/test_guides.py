@@ -14,10 +14,12 @@ from fastapi.testclient import TestClient
 
 from tests.builders import BASE, contents, new_editor, photo, photos, tiny_timm
 from tests.pages import ROOT, blocks, publish, run_page
+from tests.rotation.cases import saved_model
 from warpedit import Catalogue, Editor
 from warpedit.catalogue.heads import HEADS
 from warpedit.cli import app
 from warpedit.encoders.loading import load_backbone
+from warpedit.finetuning import finetune
 
 PAGES = [path.relative_to(ROOT).as_posix() for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*/*.md")))]
 NEW = ["mug", "kettle", "teapot lid"]
@@ -39,13 +41,21 @@ def resnet(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readme_adds_classes_and_exports_them(resnet, cli, capsys, folders):
+def test_the_readme_adds_classes_and_teaches_facts(resnet, cli, capsys, folders, monkeypatch):
+    monkeypatch.setattr(finetune, "_WRITTEN_TOKENS", 6)
     folders("new_photos", NEW)
     photo("mug", 50).save("carton.jpg")
     photo("fish").save("fish.jpg")
-    printed, _ = run_page("README.md", cli, capsys)
+    Path("recipes").mkdir()
+    Path("recipes/facts.jsonl").write_text("\n".join(text_of("recipes/facts.jsonl").splitlines()[:2]), encoding="utf-8")
+    smaller = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": saved_model("llama", "instruct", chat=True, positions=512),
+        " --out ": " --epochs 1 --out ",
+    }
+    printed, _ = run_page("README.md", cli, capsys, smaller)
     assert "carton.jpg mug" in printed
     assert {one["name"] for one in Editor.create("out").classes()} == {*OWN, *NEW}
+    assert Path("facts/adapter_model.safetensors").is_file()
 
 
 def test_the_guide_to_adding_classes(resnet, cli, capsys, folders):
