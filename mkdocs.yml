@@ -33,6 +33,8 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            # The named members serve the package itself.
+            filters: ["!^_", "!^(of|space|copies|adopt_statistics)$"]
             heading_level: 3
             inherited_members: true
             members_order: source

@@ -49,7 +49,8 @@ def _on_site(link: re.Match[str], page: str) -> str:
 
 
 def _docstrings() -> str:
-    return "\n\n".join(f"::: warpedit.{name}" for name in warpedit.__all__)
+    names = [*warpedit.__all__, "sklearn.CatalogueClassifier"]
+    return "\n\n".join(f"::: warpedit.{name}" for name in names)
 
 
 def _help() -> str:

@@ -32,7 +32,7 @@ class Catalogue:
     Args:
         head: How classes are told apart: "whitened", "logistic" (the best for sentences), "prototype" or "gkeal".
 
-    Example:
+    Examples:
         >>> catalogue = Catalogue()
         >>> _ = catalogue.add([[1.0, 0.1], [0.9, 0.0], [0.0, 1.0], [0.1, 0.8]], ["cup", "cup", "pen", "pen"])
         >>> catalogue.predict([[0.8, 0.2]])[0]["label"]
