@@ -181,7 +181,7 @@ def test_a_few_shots_move_what_resembles_them_and_not_what_was_protected():
     shots, old = centres + torch.randn(2, 100, 30)
     drift = fit_drift(shots[:25], shots[:25] + 1, still=old[:50].numpy())
     moves = [(drift(vectors[50:].numpy()) - vectors[50:].numpy()).mean() for vectors in (shots, old)]
-    assert moves == pytest.approx([1, 0], abs=0.1)
+    assert moves == pytest.approx([0.9, 0], abs=0.1)
 
 
 def test_held_out_inputs_get_errors_of_the_size_that_the_drift_makes():

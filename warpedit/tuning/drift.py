@@ -7,6 +7,9 @@ from torch import Tensor
 from warpedit.catalogue.examples import Drift
 
 _RIDGE = 0.5  # of the mean variance of a feature
+# Under the masks, old inputs follow a few shots only a little. A bolder map leaves them staler than no map would.
+_STILL_SHARE = 0.9
+_STILL_RIDGE = 1.0
 _MOST_PAIRS = 4096
 _MOST_RANK = 192
 _KEPT_ENERGY = 0.99
@@ -20,20 +23,22 @@ def fit_drift(before: Tensor, after: Tensor, still: np.ndarray | None = None) ->
         before: (..., width): some inputs' vectors under the old weights.
         after: The same inputs' vectors under the new ones.
         still: (count, width): vectors of inputs that the session was held to. They count as not having moved, and
-            weigh as much together as the others, so the map moves only what resembles the inputs that did move.
+            outweigh the others, so the map moves only what resembles the inputs that did move.
     """
     step = -(-before[..., 0].numel() // _MOST_PAIRS)
     points = before.flatten(0, -2)[::step].double().numpy()
     moves = after.flatten(0, -2)[::step].double().numpy() - points
     weights = np.full(len(points), 1 / len(points))
+    ridge = _RIDGE
     if still is not None and len(still):
+        ridge = _STILL_RIDGE
         points = np.concatenate([points, still])
         moves = np.concatenate([moves, np.zeros_like(still)])
-        weights = np.concatenate([weights, np.full(len(still), 1 / len(still))]) / 2
+        weights = np.concatenate([(1 - _STILL_SHARE) * weights, np.full(len(still), _STILL_SHARE / len(still))])
     centre = weights @ points
     mean_move = weights @ moves
     roots = np.sqrt(weights)[:, None]
-    left, right = _reduced_rank_ridge(roots * (points - centre), roots * (moves - mean_move))
+    left, right = _reduced_rank_ridge(roots * (points - centre), roots * (moves - mean_move), ridge)
     shift = mean_move - centre @ left @ right
     return Drift(left, right, shift.astype(np.float32))
 
@@ -60,10 +65,13 @@ def with_errors(drift: Drift, errors: np.ndarray, vectors: np.ndarray) -> Drift:
     return Drift(left, right, (drift.shift - centre @ mixing @ directions).astype(np.float32))
 
 
-def _reduced_rank_ridge(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The two factors of the coefficients. Each mixes all the rows, so neither holds any one input's vector."""
+def _reduced_rank_ridge(inputs: np.ndarray, targets: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """The two factors of the coefficients, under a ridge of this share of the inputs' mean variance.
+
+    Each mixes all the rows, so neither holds any one input's vector.
+    """
     count, width = inputs.shape
-    ridge = _RIDGE * float(np.square(inputs).sum()) / width + 1e-30
+    ridge = share * float(np.square(inputs).sum()) / width + 1e-30
     if count < width:
         gram = inputs @ inputs.T + ridge * np.eye(count)
         duals = linalg.solve(gram, targets, assume_a="pos")

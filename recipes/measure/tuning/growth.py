@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from recipes.measure.features import read_split
+from warpedit.catalogue import changes
 from warpedit.catalogue.classifier import HeadSpec
 from warpedit.catalogue.examples import Block
 from warpedit.data.items import Item, Items, checked
@@ -93,7 +94,7 @@ class Bench:
             plan = plan.with_tuning(turned=True) if result.turned else plan
             snapshot = result.snapshot
             choices.append(result.choice)
-        record = {"accuracy": self._accuracy(plan, snapshot, protocol), "choices": choices}
+        record = self._tested(plan, snapshot, protocol) | {"choices": choices}
         if protocol.own_classes:
             record["own_accuracy"] = self._own_accuracy(plan, snapshot)
         if protocol.base:
@@ -153,14 +154,16 @@ class Bench:
         class_ids = labelled.classes.ids[samples.labels.numpy()]
         return snapshot.taught(labelled.classes, Block.of(vectors, class_ids, number, samples.digests))
 
-    def _accuracy(self, plan: Plan, snapshot: Snapshot, protocol: Protocol) -> float:
-        """On the test photos of the classes that were taught, among all classes."""
+    def _tested(self, plan: Plan, snapshot: Snapshot, protocol: Protocol) -> dict[str, Any]:
+        """On the test photos of the taught classes: the accuracy, and the share that a calibration at 5% rejects."""
         split = read_split(self.data, protocol.data, "test")
         taught = [name for name in split.names if f"{protocol.data} {name}" in snapshot.classes.names]
         rows = [row for name in taught for row in split.rows[name][: protocol.tested]]
         photos = [self._photo(protocol.data, "test", row) for row in rows]
-        answers = snapshot.classifier.best_rows(plan.vectors(snapshot.backbone, photos, self.cache))
-        return float(np.mean(answers == [snapshot.classes.row(photo.label or "") for photo in photos]))
+        vectors = plan.vectors(snapshot.backbone, photos, self.cache)
+        right = snapshot.classifier.best_rows(vectors) == [snapshot.classes.row(photo.label or "") for photo in photos]
+        calibrated, _ = changes.calibrate(snapshot.classifier, 0.05, 0)
+        return {"accuracy": float(right.mean()), "rejected": 1 - float(calibrated.known(vectors).mean())}
 
     def _own_accuracy(self, plan: Plan, snapshot: Snapshot) -> float:
         items = read_split(self.data, "flickr1k", "test").items[1::2]
