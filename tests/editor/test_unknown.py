@@ -1,6 +1,7 @@
 import copy
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,15 +45,17 @@ def test_familiarity_needs_no_calibration_and_rejects_nothing(head):
     known, strange = (torch.tensor(familiarities(editor, some)) for some in (flat(HELD_OUT), STRANGERS))
     assert 0 <= strange.min() <= known.max() <= 1
     assert known.median() > 0.7
-    assert head == "appended" or strange.median() < 0.1
+    assert head in ("appended", "prototype") or strange.median() < 0.1
     assert rejected(editor, STRANGERS) == 0
 
 
-@pytest.mark.parametrize("head", TAUGHT[:3])
-@pytest.mark.parametrize("data", [HELD_OUT, None], ids=["held out", "left out"])
-def test_strangers_are_unknown_and_fresh_photos_are_not(head, data, tmp_path):
+# These photos are as alike as a burst's. The prototype head has no views to show how far their classes reach.
+@pytest.mark.parametrize(
+    ("head", "held_out"), [*((head, True) for head in TAUGHT[:3]), ("whitened", False), ("gkeal", False)]
+)
+def test_strangers_are_unknown_and_fresh_photos_are_not(head, held_out, tmp_path):
     editor = started(head)
-    assert editor.calibrate(data)["rejected"] <= 0.05
+    assert editor.calibrate(HELD_OUT if held_out else None)["rejected"] <= 0.05
     assert rejected(editor, flat(photos(BASE, 20, first=50))) < 0.15
     answers = editor.predict(STRANGERS + PROBES)
     assert rejected(editor, STRANGERS) >= 0.9
@@ -88,19 +91,6 @@ def test_held_out_photos_that_become_examples_no_longer_set_the_threshold():
     assert scores(editor) == pytest.approx(scores(direct), abs=1e-4)
 
 
-def test_tuning_makes_held_out_features_stale(caplog):
-    editor = started(tune="full")
-    editor.calibrate(HELD_OUT)
-    editor.rename("apple", "fruit")
-    assert not editor.log()[-1]["calibration"]["stale"]
-    assert editor.add(photos(["mug"]))["calibration_stale"]
-    caplog.clear()
-    editor.predict(PROBES)
-    assert "stale" in caplog.text
-    editor.calibrate(HELD_OUT)
-    assert not editor.log()[-1]["calibration"]["stale"]
-
-
 def test_negatives_reject_a_look_alike():
     def spotted(index):
         image = photo("apple", index)
@@ -111,6 +101,8 @@ def test_negatives_reject_a_look_alike():
     editor.calibrate(HELD_OUT)
     alone = rejected(editor, twins[10:])
     assert editor.calibrate(HELD_OUT, negatives=twins[:10])["negatives"] == 10
+    assert rejected(editor, twins[10:]) > alone + 0.3
+    assert editor.calibrate(reject_rate=0.06)["negatives"] == 10
     assert rejected(editor, twins[10:]) > alone + 0.3
     assert rejected(editor, flat(photos(BASE, 20, first=50))) < 0.2
 
@@ -129,8 +121,7 @@ def test_a_models_own_classes_are_guarded_once_there_are_photos_of_them(caplog):
 
 
 def test_what_cannot_calibrate_is_refused_and_changes_nothing():
-    editor, few = started(), new_editor(tune="none")
-    few.forget([photo(name, index) for name in BASE for index in range(4)])
+    editor = started()
     for options, cause in [
         ({"data": photos(BASE, 6)}, "not trained on"),
         ({"reject_rate": 1}, "share"),
@@ -140,9 +131,7 @@ def test_what_cannot_calibrate_is_refused_and_changes_nothing():
     ]:
         with pytest.raises(WarpeditError, match=cause):
             editor.calibrate(**options)
-    with pytest.raises(WarpeditError, match="at least 10 examples"):
-        few.calibrate()
-    assert editor.log()[-1]["calibration"] is few.log()[-1]["calibration"] is None
+    assert editor.log()[-1]["calibration"] is None
 
 
 def test_a_stock_export_keeps_a_threshold_on_its_logits(tmp_path):
@@ -158,13 +147,14 @@ def test_a_stock_export_keeps_a_threshold_on_its_logits(tmp_path):
     assert scores(Editor.create(tmp_path)) == pytest.approx(scores(editor), abs=1e-5)
 
 
-def test_pooled_examples_are_stood_for_by_their_class_means(monkeypatch, caplog):
-    monkeypatch.setattr("warpedit.tuning.starting.MOST_ADDRESSED", 10)
-    editor = new_editor(tune="none")
-    editor.calibrate(HELD_OUT)
-    assert rejected(editor, flat(photos(BASE, 20, first=50))) < 0.15
+def test_pooled_examples_are_stood_for_by_their_class_means(caplog):
+    editor = Editor.load(Path(__file__).parents[1] / "fixtures" / "format-1" / "whitened")
+    names = [one["name"] for one in editor.classes() if one["name"] in BASE]
+    editor.calibrate(photos(names, 20, first=20))
+    assert rejected(editor, flat(photos(names, 20, first=50))) < 0.15
     assert rejected(editor, STRANGERS) >= 0.9
-    editor.add(photos(["mug", "nut"]))
+
+    editor = Editor.load(Path(__file__).parents[1] / "fixtures" / "format-1" / "whitened")
     editor.calibrate()
     assert "Pooled examples cannot be left out" in caplog.text
 

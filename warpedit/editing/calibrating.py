@@ -1,6 +1,5 @@
 """`calibrate` and `reject`: the inputs that say where "unknown" begins."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,6 @@ from warpedit.data.items import NOUNS, Item, Items, checked
 from warpedit.editing.learners import block_of
 from warpedit.editing.measuring import TestSet
 from warpedit.editing.version import Version
-
-logger = logging.getLogger(__name__)
 
 
 def calibrate(
@@ -34,8 +31,6 @@ def calibrate(
         called=[item.origin for item in strangers],
     )
     vectors, rows = after.held_out_inputs()
-    if reject_rate and not len(rows) and after.examples.pooled:
-        logger.warning("Pooled examples cannot be left out, so their classes may be rejected more often. Give `data`.")
     accuracy = scores(after.classes, after.best_rows(vectors), rows) if test else None
     inputs = f"{NOUNS[version.backbone.kind]}s" if len(rows) >= changes.FEWEST_HELD_OUT else "left-out examples"
     summary = f"Calibrated on {report['count']} {inputs}"
