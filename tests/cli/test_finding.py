@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.builders import contents, new_editor, photos, write_folders
+from tests.builders import contents, new_editor, photo, photos, write_folders
+from tests.pages import publish, run_page
 
 
 @pytest.fixture
@@ -72,3 +73,23 @@ def test_what_cannot_be_done_is_refused_before_the_library_is_read(cli, work, li
         assert outcome.code == 1
         assert cause in outcome.err
     assert not (work / "local" / "library").exists()
+
+
+def test_the_guide(hub, model_folder, cli, capsys, folders, tmp_path, monkeypatch):
+    publish(hub, "timm/resnet18.a1_in1k", model_folder)
+    monkeypatch.chdir(tmp_path)
+    names = ["mug", "kettle"]
+    for first, folder in enumerate(["examples", "held_out", "test_photos"]):
+        folders(folder, names, first=10 * first)
+    folders("other_things", ["shelf"])
+    folders("more_other_things", ["shelf"], first=10)
+    Path("library").mkdir()
+    for number in (*range(30), 519, 520):
+        photo(f"thing {number}").save(f"library/IMG_{number:04}.jpg")
+    for number in (77, 412):
+        photo("mug", number).save(f"library/IMG_{number:04}.jpg")
+    printed, results = run_page("docs/guides/find.md", cli, capsys)
+    assert sorted(Path(one).name for one in results["mugs"]) == ["IMG_0077.jpg", "IMG_0412.jpg"]
+    assert results["best"]["input"] == 30
+    assert "(unknown)" in printed
+    assert "With 5 negatives, precision is 100.0%" in printed
