@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.catalogue.clusters import WIDTH, inputs, look_alikes, strangers, taught
+from tests.catalogue.clusters import WIDTH, direction, inputs, strangers, taught
 from warpedit import Catalogue, Library, WarpeditError
 from warpedit.catalogue import library as library_module
 
@@ -77,19 +77,19 @@ def test_answers_are_final_and_are_not_asked_about():
     catalogue = taught()
     catalogue.add(VECTORS[[100]], "cup")
     catalogue.reject(VECTORS[[0]], "cup")
-    catalogue.reject(VECTORS[[20]])
+    catalogue.reject(VECTORS[[200]])
     catalogue.reject(VECTORS[[21]], "cup")
     found = {one["input"]: one for one in catalogue.find(LIBRARY, top=None)}
     assert found[100] == {"input": 100, "label": "cup", "score": 1, "match": True}
-    assert [found[row]["match"] for row in (0, 20, 21)] == [False, False, True]
+    assert [found[row]["match"] for row in (0, 200, 21)] == [False, False, True]
     unanswered = {one["input"] for one in catalogue.find(LIBRARY, "cup", top=None, answered=False)}
     asked = [one["input"] for one in catalogue.review(LIBRARY, count=1000)]
-    assert set(asked) == unanswered == set(range(len(VECTORS))) - {0, 20, 21, 100}
+    assert set(asked) == unanswered == set(range(len(VECTORS))) - {0, 21, 100, 200}
     assert len(asked) == len(unanswered)
 
 
 def test_a_few_reviewed_answers_part_a_class_from_its_look_alike():
-    library = Library(np.concatenate([VECTORS, look_alikes("cup", 20)]))
+    library = Library(np.concatenate([VECTORS, inputs("cup", 20, 200) + 0.4 * direction("mug")]))
     catalogue = taught()
     assert len(matches(catalogue, library, "cup")) > 30
     for _ in range(2):

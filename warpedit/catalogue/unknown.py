@@ -204,8 +204,11 @@ def judgement(classifier: Classifier, calibration: Calibration | None, constants
     vectors, rows = classifier.held_out_inputs()
     if examples is not classifier.examples:  # those of the model's own classes have become anchors
         vectors = vectors[rows >= _own_count(classifier)]
-    winners = classifier.best_rows(vectors) if len(vectors) else rows[:0]
-    supports = detector.by_anchors(rooted(vectors), winners)[0][winners >= own]
+    winners = rows[:0]
+    supports = np.zeros(0, np.float32)
+    if len(vectors):  # even for no inputs, the detector would measure every anchor
+        winners = classifier.best_rows(vectors)
+        supports = detector.by_anchors(rooted(vectors), winners)[0][winners >= own]
     if len(supports) >= FEWEST and calibration:
         supports = np.append(supports, _untried_supports(classifier, calibration, sample, detector, len(supports)))
         cuts = [_held_out_cut(supports, rate or _USUAL_RATE, constants)]
