@@ -43,7 +43,9 @@ def test_rejection(data, features):
 
 
 def test_finding(data, features):
-    figures = finding.measure(*finding.sets(data, features, "grocery", final=True), draws=1)
+    sets = finding.sets(data, features, "grocery", final=True)
+    assert np.shape(list(finding.harder(*sets, draws=1).values())) == (2, 1, 2)
+    figures = finding.measure(*sets, draws=1)
     assert figures.shape == (1, 9)
     assert figures[0, 1] > 50
 

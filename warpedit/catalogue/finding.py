@@ -4,6 +4,7 @@ A class is scored by kernel ridge regression in the library's `Space`: its examp
 the nearest examples of other classes as 0. An input's *strength* is that score over the threshold for a match.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ _MOST_EXAMPLES = 128
 _MOST_NEGATIVES = 128
 _MOST_RIVALS = 32
 _BEST = 10  # the inputs that show how tightly the class would lie in this library
+_ALIKE = (0.1, 0.6)  # the limits of a mean cosine within a class
+_ALONE = 0.15  # what stands for that with a single example
+_COPY = 0.8  # the cosine from which two examples are near copies, and count as one
+_THRESHOLDS = (0.15, 0.75)  # the limits of the score for a match; the examples themselves score about the upper one
 
 _CLASSES_AT_ONCE = 8
 _ROWS_AT_ONCE = 2048
@@ -209,7 +214,8 @@ def _by_library(classifier: Classifier, library: Library, rows: np.ndarray) -> I
             weights[own, column] = np.linalg.solve(system, np.arange(len(own)) < len(yes))
         firsts = range(0, len(library), _ROWS_AT_ONCE)
         scores = np.concatenate([space.kernel(space.blended[i : i + _ROWS_AT_ONCE], points) @ weights for i in firsts])
-        yield 0, some, scores / _thresholds(space, scores)
+        thresholds = [_threshold(space, its, vectors[yes]) for its, (yes, _) in zip(scores.T, evidence, strict=True)]
+        yield 0, some, scores / np.array(thresholds, np.float32)
 
 
 def _evidence(
@@ -224,14 +230,22 @@ def _evidence(
     return yes, np.concatenate([some[top_columns(nearness[None, some], most)[0]] for some, most in against])
 
 
-def _thresholds(space: Space, scores: np.ndarray) -> np.ndarray:
-    """For each class, the score from which an input is a match.
+def _threshold(space: Space, scores: np.ndarray, examples: np.ndarray) -> float:
+    """The score from which an input is a match, given the library's `scores` for a class, and its `examples`.
 
-    A tight cluster of inputs scores high if it is the class, and a loose one lower. So the threshold rises with how
-    alike the best inputs are. It falls as their scores rise, since that shows that the class is there at all.
+    A tight class scores high, and a loose one lower. So the threshold rises with how alike the best inputs are, and
+    the examples. It rises too with the spread of the library's scores, which is wide where look-alikes are common.
+    It falls as the best scores rise, since that shows that the class is there at all.
     """
-    best = top_columns(np.ascontiguousarray(scores.T), _BEST)
-    levels = np.take_along_axis(scores.T, best, axis=1).mean(1)
-    squares = np.square(space.whitened[best].mean(1)).sum(1)
-    alike = (_BEST * squares - 1) / (_BEST - 1)  # the mean cosine between two of them
-    return space.constants.strictness * alike.clip(0.1, 0.6) / np.sqrt(levels.clip(min=0.01))
+    best = top_columns(scores[None], _BEST)[0]
+    level = max(float(scores[best].mean()), 0.01)
+    spread = np.subtract(*np.quantile(scores, [0.75, 0.25]))
+    among_examples = _pair_cosines(space.whiten(examples))
+    among_examples = among_examples[among_examples < _COPY]
+    examples_alike = np.clip(among_examples.mean(), *_ALIKE) if len(among_examples) else _ALONE
+    tightness = np.clip(_pair_cosines(space.whitened[best]).mean(), *_ALIKE) * math.sqrt(examples_alike)
+    return float(np.clip(space.constants.strictness * tightness * math.sqrt(spread) / math.cbrt(level), *_THRESHOLDS))
+
+
+def _pair_cosines(points: np.ndarray) -> np.ndarray:
+    return (points @ points.T)[np.triu_indices(len(points), 1)]

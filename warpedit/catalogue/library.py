@@ -33,7 +33,7 @@ class Constants:
     example_stay: float = 3.0  # the same for an example, which may have nothing like it in the library
     sharpness: float = 2.0  # of the kernel
     ridge: float = 0.5
-    strictness: float = 0.95  # scales the threshold for a match
+    strictness: float = 9.6  # scales the threshold for a match
     doubt: float = 0.25  # questions are about inputs that score within about this share of that threshold
 
 
@@ -131,13 +131,17 @@ class Space:
         blended /= lengths[:, None]
         return cls(centre, whitening, whitened, blended, lengths, pull, constants)
 
+    def whiten(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors (count, width), as `whitened` has the library's own."""
+        return unit((unit(vectors) - self.centre) @ self.whitening)
+
     def placed(self, vectors: np.ndarray) -> np.ndarray:
         """Examples' vectors (count, width), blended as the library's own are. Each is computed once."""
         keys = [vector.tobytes() for vector in vectors]
         known = {key: point for key in keys if (point := self._placed.get(key)) is not None}
         missing = np.array([index for index, key in enumerate(keys) if key not in known], np.int64)
         for part in _parts(missing, max(1, _VALUES_AT_ONCE // len(self.whitened))):
-            own = unit((unit(vectors[part]) - self.centre) @ self.whitening)
+            own = self.whiten(vectors[part])
             nearest, weights = _nearest(own @ self.whitened.T, round(self.constants.neighbours))
             around = np.einsum("ij,ijk->ik", weights * self.blended_lengths[nearest], self.blended[nearest])
             points = unit(self.constants.example_stay * self.pull * own + around)

@@ -7,6 +7,7 @@ The examples come from the training split, and the library is the test split. `c
 split: the first and last inputs of each class give the examples, and those between them are the library.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ WAYS = 4
 SHOTS = 5
 ROUNDS = 2
 QUESTIONS = 20  # in each round
+SMALL = 150  # inputs of other classes in a small library
 ENDS = 6  # inputs at each end of a training class, from which `choose` draws examples
 MOST_OF_A_CLASS = 40  # in the library of `choose`
 
@@ -122,7 +124,7 @@ def sets(data: Path, features: Features, domain: str, final: bool) -> tuple[Labe
         split = read_split(data, domain, part)
         rows = {name: np.array(split.rows[name])[pick].tolist() for name in split.names}
         vectors = features.of(split, [row for some in rows.values() for row in some])
-        return Labelled(np.asarray(vectors)[:, 0], np.repeat(list(rows), [len(some) for some in rows.values()]))
+        return Labelled(vectors[:, 0], np.repeat(list(rows), [len(some) for some in rows.values()]))
 
     if final:
         return labelled("train", slice(None)), labelled("test", slice(None))
@@ -156,6 +158,23 @@ def measure(pool: Labelled, inputs: Labelled, draws: int, constants: Constants =
     return np.array([figures(trial, library, draw) for draw, trial in enumerate(trials(pool, inputs, draws))])
 
 
+def harder(pool: Labelled, inputs: Labelled, draws: int) -> dict[str, list[list[float]]]:
+    """F1 and false matches in %, for each draw, with one example of each class and with a small library."""
+    library = Library(inputs.vectors)
+    found = defaultdict(list)
+    for draw, trial in enumerate(trials(pool, inputs, draws)):
+        order = np.random.default_rng(draw).permutation(len(inputs.labels))
+        others = order[~np.isin(inputs.labels[order], trial.names)][:SMALL]
+        rows = np.concatenate([others, *(order[inputs.labels[order] == name][:SHOTS] for name in trial.names)])
+        one = Trial(Labelled(*(part[::SHOTS] for part in trial.examples)), inputs)
+        small = Trial(trial.examples, Labelled(inputs.vectors[rows], inputs.labels[rows]))
+        for name, case, searched in (("one example", one, library), ("small", small, Library(small.library.vectors))):
+            catalogue = case.taught()
+            f1 = 100 * case.f1(case.scores(catalogue, searched))
+            found[name].append([f1, case.false_matches(catalogue, library.constants)])
+    return found
+
+
 def points(found: np.ndarray) -> float:
     """Precision before and after the answers, and F1, less ten points for each % of false matches past 0.7."""
     _, first, after, _, _, _, f1, false_matches, _ = found.mean(0)
@@ -179,6 +198,11 @@ def main() -> None:
     print("F1, % | False matches, % | F1, reviewed |\n" + "|---" * 10 + "|")
     for domain in DOMAINS:
         print(f"| `{domain}` | {over_draws(measure(*sets_of(domain), options.draws))} |", flush=True)
+    print("\n| Library | One example: F1, % | False matches, % | Small library: F1, % | False matches, % |")
+    print("|---" * 5 + "|")
+    for domain in DOMAINS:
+        cells = map(over_draws, harder(*sets_of(domain), options.draws).values())
+        print(f"| `{domain}` |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
