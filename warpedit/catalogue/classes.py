@@ -233,22 +233,22 @@ class Classes:
         return [row for row in rows if self.entries[row].builtin]
 
     @cached_property
-    def _rows_by_name(self) -> Mapping[str, list[int]]:
+    def _rows_by_name(self) -> Mapping[str, tuple[int, ...]]:
         return _index((entry.name, row) for row, entry in enumerate(self.entries))
 
     @cached_property
-    def _rows_by_alias(self) -> Mapping[str, list[int]]:
+    def _rows_by_alias(self) -> Mapping[str, tuple[int, ...]]:
         return _index((alias, row) for row, entry in enumerate(self.entries) for alias in entry.aliases)
 
     @cached_property
-    def _rows_by_form(self) -> Mapping[str, list[int]]:
+    def _rows_by_form(self) -> Mapping[str, tuple[int, ...]]:
         return _index((loose_form(entry.name), row) for row, entry in enumerate(self.entries))
 
     def _by_name(self, name: str) -> list[int]:
         """The exact name comes first, since a workspace may hold several forms of one."""
         synset = re.match(r"n\d{8}(?![^\W_])", name)  # as in the folder name n01440764_tench
         if rows := self._rows_by_name.get(name) or self._rows_by_alias.get(synset[0] if synset else name):
-            return rows
+            return list(rows)
         alike = self._rows_by_form.get(loose_form(name), ())
         return [row for row in alike if plain_form(self.entries[row].name) == plain_form(name)]
 
@@ -278,10 +278,11 @@ def _without_former(entries: list[ClassEntry], names: set[str]) -> list[ClassEnt
     ]
 
 
-def _index(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
-    index: dict[str, list[int]] = {}
+def _index(pairs: Iterable[tuple[str, int]]) -> dict[str, tuple[int, ...]]:
+    """Of tuples, since ten thousand new lists would set off a full garbage collection."""
+    index: dict[str, tuple[int, ...]] = {}
     for key, row in pairs:
-        index.setdefault(key, []).append(row)
+        index[key] = (*index.get(key, ()), row)
     return index
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from warpedit.catalogue.classifier import Calibration
 
 NO_KEY = -1  # of an anchor that cannot be reused
+_POINTS_AT_ONCE = 256  # so that their offsets stay in the processor's cache
 
 
 def margin(logits: Any, xp: Any = np) -> Any:
@@ -153,16 +154,20 @@ class AnchorDetector(Detector):
 
     def _lengths(self, name: str) -> Any:
         """In the metric, from the centre. They are kept for NumPy arrays alone, since a trace must not leave state."""
-        if (kept := vars(self).get(f"_{name}_lengths")) is not None:
-            return kept
-        offsets = getattr(self, name) - self.centre
+        points = getattr(self, name)
+        if not isinstance(points, np.ndarray):
+            return self._lengths_of(points)
+        if f"_{name}_lengths" not in vars(self):
+            parts = np.split(points, range(_POINTS_AT_ONCE, len(points), _POINTS_AT_ONCE))
+            vars(self)[f"_{name}_lengths"] = np.concatenate([self._lengths_of(part) for part in parts])
+        return vars(self)[f"_{name}_lengths"]
+
+    def _lengths_of(self, points: Any) -> Any:
+        offsets = points - self.centre
         squares = (offsets * offsets).sum(1)
         if len(self.axes):
             squares = squares - ((offsets @ self.axes.T) ** 2).sum(1)
-        found = squares.clip(min=1e-12) ** 0.5
-        if isinstance(found, np.ndarray):
-            vars(self)[f"_{name}_lengths"] = found
-        return found
+        return squares.clip(min=1e-12) ** 0.5
 
 
 def detector_from(state: Mapping[str, np.ndarray], calibration: "Calibration | None") -> Detector:
