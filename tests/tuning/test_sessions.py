@@ -129,6 +129,18 @@ def test_the_export_is_the_stock_architecture(trained, tmp_path):
     assert best.tolist() == pytest.approx([one["score"] for one in trained.predict(PROBES)], abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "head", "tune"), [("test_vit", "logistic", "warp"), ("test_resnet", "prototype", "full")]
+)
+def test_other_models_and_heads_train_too_and_a_session_may_top_a_class_up(name, head, tune):
+    editor = Editor.create(tiny_timm(name), base=photos([*OLD, NEW[0]], 3, 40), head=head, tune=tune, image_size=32)
+    after, report = with_large_session(editor, pays=True)
+    assert report["adaptation"].startswith("trained")
+    fresh = photos(OLD + NEW, 4, first=70)
+    untrained = with_large_session(editor, pays=False, time_budget=1e-9)[0]
+    assert after.evaluate(fresh)["accuracy"] >= untrained.evaluate(fresh)["accuracy"] - 0.1
+
+
 def test_beside_a_models_own_classes_no_frozen_coordinate_and_no_own_row_moves():
     references = [photo(f"ordinary {index}") for index in range(40)]
     editor = Editor.create(tiny_timm(), reference=references, tune="warp", image_size=32)

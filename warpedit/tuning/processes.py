@@ -39,9 +39,10 @@ class Processes:
         return reduce(tensor.to(self.device).contiguous(), "sum").to(tensor.device)
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """In place, since a fused optimizer needs each gradient to keep its parameter's memory layout."""
         for parameter in parameters:
             if parameter.grad is not None and self.count > 1:
-                parameter.grad = self.sum(parameter.grad)
+                parameter.grad.copy_(self.sum(parameter.grad))
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.sum(tensor) / self.count
