@@ -126,7 +126,8 @@ def test_bad_input_is_an_error_that_writes_nothing(arguments, rows, message, cli
 def test_a_model_that_writes_no_text_is_refused(cli):
     letter_tokenizer().save_pretrained("encoder")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=257, **sizes)).save_pretrained("encoder")
+    config = transformers.BertConfig(vocab_size=257, initializer_range=0.5, **sizes)
+    transformers.BertForMaskedLM(config).save_pretrained("encoder")
     assert "not trained as a causal" in cli("finetune", "encoder", "first.jsonl", "--out", "out").err
 
 

@@ -1,28 +1,20 @@
 """`finetune`: a file of examples in; a protected LoRA adapter and a report out."""
 
-import hashlib
 import json
-import logging
 import math
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import count
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from warpedit.encoders.sources import locate
-from warpedit.encoders.transformers_files import quietly
 from warpedit.errors import CheckFailed, WarpeditError, listing
 from warpedit.finetuning.examples import Example, each, read_examples
+from warpedit.finetuning.folders import REPORT, fingerprint, publish, staging, taught_files
+from warpedit.finetuning.loading import RANK, load
 from warpedit.finetuning.packing import Texts, packer
 from warpedit.finetuning.training import recall, shuffled_steps, token_loss, train
 from warpedit.rotation.adapter import STRENGTH, check_strength, protect_adapter
@@ -31,12 +23,8 @@ from warpedit.rotation.forgetting import forgetting_report
 from warpedit.rotation.sampling import interleaved, sample_inputs
 from warpedit.rotation.texts import Tokens, as_prompt, batches_of, encode, encode_prompt
 from warpedit.rotation.writing import Writer
-from warpedit.runtime import choose_device, has_native_bf16
+from warpedit.runtime import choose_device
 
-logger = logging.getLogger(__name__)
-
-REPORT = "report.json"
-RANK = 16
 TOKENS_PER_BATCH = 256  # of old inputs
 _TOKENS_PER_PASS = 2048  # a larger step is accumulated
 _TEXT_PIECE = 128  # tokens
@@ -111,13 +99,13 @@ def finetune(
     new = read_examples(data)
     kept = [] if keep is None else read_examples(keep, lines_are_prompts=True)
     _refuse_conflicts(new, kept)
-    earlier_files = [] if adapter is None else _taught_files(adapter, data, is_replaced=keep is not None)
+    earlier_files = [] if adapter is None else taught_files(adapter, data, is_replaced=keep is not None)
     earlier = _without_prompts_of(new, [example for path in earlier_files for example in read_examples(path)])
-    taught = [_fingerprint(path, out) for path in (*earlier_files, data)]
+    taught = [fingerprint(path, out) for path in (*earlier_files, data)]
 
-    with _staging(out) as draft:
+    with staging(out) as draft:
         torch.manual_seed(seed)
-        tuned, tokenizer = _load(model, adapter, rank or RANK, four_bit, choose_device(device))
+        tuned, tokenizer = load(model, adapter, rank or RANK, four_bit, choose_device(device))
         longest = Writer(tuned, tokenizer).longest
         texts = _encoded(new, tokenizer, longest)
         are_answers = any(not isinstance(example.content, str) for example in new)
@@ -139,7 +127,7 @@ def finetune(
         passed = max_kl is None or report["kl"] <= max_kl
         tuned.save_pretrained(draft)
         (draft / REPORT).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-        report["out"] = str(_publish(draft, out, passed))
+        report["out"] = str(publish(draft, out, passed))
     if not passed:
         raise CheckFailed(
             f"The KL divergence is {report['kl']:.3g}, past the `max_kl` of {max_kl:g}, so nothing was written to "
@@ -171,109 +159,6 @@ def _refuse_conflicts(new: Sequence[Example], kept: Sequence[Example]) -> None:
     taught = set(map(_prompt_key, new))
     if both := [example.where for example in kept if _prompt_key(example) in taught]:
         raise WarpeditError(f"These prompts of `keep` are also taught. Remove each from one file:{listing(both, 10)}")
-
-
-def _fingerprint(path: Path, out: Path) -> dict[str, str]:
-    """How a later run finds a file again. The adapter's folder may be shared, so it holds none of the examples."""
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    try:
-        place = os.path.relpath(path.resolve(), out.resolve())
-    except ValueError:  # another drive
-        place = str(path.resolve())
-    return {"path": Path(place).as_posix(), "sha256": digest}
-
-
-def _taught_files(adapter: Path, data: Path, is_replaced: bool) -> list[Path]:
-    """The files that `adapter` was taught, but `data`. If `is_replaced`, the user names what must stay."""
-    if not (adapter / "adapter_config.json").is_file():
-        raise WarpeditError(f"{adapter} has no adapter_config.json. Give the folder of a PEFT adapter as `adapter`.")
-    try:
-        entries = json.loads((adapter / REPORT).read_bytes())["data"]
-        recorded = {(adapter / entry["path"]).resolve(): entry["sha256"] for entry in entries}
-    except (OSError, ValueError, KeyError, TypeError):
-        if not is_replaced:
-            logger.warning("%s does not say what it was taught. Give its prompts as `keep` to protect them.", adapter)
-        return []
-    recorded.pop(data.resolve(), None)
-    found = [path for path in recorded if path.is_file() and _fingerprint(path, adapter)["sha256"] == recorded[path]]
-    if len(found) < len(recorded) and not is_replaced:
-        lost = [path for path in recorded if path not in found]
-        raise WarpeditError(
-            f"{adapter} was taught files that have moved or changed, so it would forget them. "
-            f"Give their examples as `keep`:{listing(lost)}"
-        )
-    return found
-
-
-@contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """A folder beside `out`. It is made first, so that a place that cannot be written is known before training."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise WarpeditError(f"{out} exists and is not an empty folder. Choose another `out`.")
-    parent = out.resolve().parent
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".finetune-", dir=parent) as folder:
-        yield Path(folder, "adapter")
-
-
-def _publish(draft: Path, out: Path, passed: bool) -> Path:
-    """Move `draft` to `out`, or to a free name beside it if it failed its check or `out` has been filled since."""
-    place = out.resolve()
-    if passed and not (place.exists() and (not place.is_dir() or any(place.iterdir()))):
-        if place.exists():
-            for file in draft.iterdir():
-                file.rename(place / file.name)
-        else:
-            draft.rename(place)
-        return out
-    stem = f"{place.name}-{'new' if passed else 'rejected'}"
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    return draft.rename(next(place.with_name(name) for name in names if not place.with_name(name).exists()))
-
-
-def _load(name: str, adapter: Path | None, rank: int, four_bit: bool, device: torch.device) -> tuple[Any, Any]:
-    source = locate(name)
-    dtype = torch.bfloat16 if device.type == "cuda" and has_native_bf16(device) else torch.float32
-    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": False}
-    try:
-        with quietly():
-            tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
-            if four_bit:
-                options["quantization_config"] = _four_bit_config(dtype)
-            base, loading = AutoModelForCausalLM.from_pretrained(
-                source.name, dtype=dtype, device_map=device, output_loading_info=True, **options
-            )
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise WarpeditError(f"{name} cannot be loaded as a causal language model: {reason}") from error
-    if loading["missing_keys"] or not getattr(base.config, "is_decoder", True):
-        raise WarpeditError(f"{name} was not trained as a causal language model. Give one that writes text.")
-    if adapter is None:
-        is_transposed = any(type(module).__name__ == "Conv1D" for module in base.modules())
-        config = LoraConfig(
-            r=rank, lora_alpha=RANK, target_modules="all-linear", fan_in_fan_out=is_transposed, task_type="CAUSAL_LM"
-        )
-        return get_peft_model(base, config, revision=source.revision), tokenizer
-    return _with_adapter(base, adapter, name), tokenizer
-
-
-def _four_bit_config(dtype: torch.dtype) -> Any:
-    from transformers import BitsAndBytesConfig
-
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-
-
-def _with_adapter(base: Any, adapter: Path, name: str) -> Any:
-    try:
-        model = PeftModel.from_pretrained(base, str(adapter), is_trainable=True)
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise WarpeditError(f"The adapter {adapter} does not fit {name}: {reason}") from error
-    trained_on = json.loads((adapter / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-    if trained_on and Path(trained_on).name != Path(base.name_or_path).name:
-        logger.warning("%s was trained on %s, and this model is %s.", adapter, trained_on, name)
-    return model
 
 
 def _encoded(examples: Sequence[Example], tokenizer: Any, longest: int) -> list[Tokens]:
@@ -332,13 +217,15 @@ def _teach(model: Any, texts: list[Tokens], old: list[Texts], settings: Settings
     pack = packer(model)
     scored = list(batches_of(Random(seed).sample(texts, min(len(texts), _MOST_SCORED)), TOKENS_PER_BATCH))
     guard = protect_adapter(model, map(pack, old), strength=settings.strength)
+    old_per_step = math.ceil(len(old) / settings.steps)  # so that every prompt to keep is used
     before = recall(model, scored)
 
     def losses(step: list[Tokens]) -> Iterator[Tensor]:
         counted = sum(label != IGNORED for text in step for label in text.labels[1:])
         for batch in batches_of(step, _TOKENS_PER_PASS):
             yield token_loss(model, pack(batch), reduction="sum") / counted
-        yield guard.loss()
+        for _ in range(old_per_step):
+            yield guard.loss() / old_per_step
 
     train(model, shuffled_steps(texts, settings.batch_size, settings.steps, seed), settings.learning_rate, losses)
     return {"before": before, "after": recall(model, scored)}
