@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 MOST_DIRECTIONS = 256
 BASIS_BYTES = 2**30  # the default number of directions falls until the bases fit in this
-PASS_BYTES = 2**29  # layers whose moments need more than this are measured in several passes
+PASS_BYTES = 3 * 2**28  # layers whose moments need more than this are measured in several passes
 _MOST_ROWS = 2048  # of one call; neighbouring patches of a photo overlap, so more would add little
 _MOST_BATCHES = 64  # that the moments are measured on; the others only give their answers
 

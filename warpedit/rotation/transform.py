@@ -15,13 +15,11 @@ from warpedit.rotation.basis import OutputBasis, Rank, fit_subspaces
 from warpedit.rotation.batches import Batch, LossFunction, first_weight, read_batches
 from warpedit.rotation.checkpoints import add_checkpoint_hooks, remove_checkpoint_hooks
 from warpedit.rotation.coordinates import RotatedChange, attach, detach, rotated_layers
-from warpedit.rotation.importance import gradient_scores
-from warpedit.rotation.masks import check_fraction, top_masks
+from warpedit.rotation.importance import check_fraction, gradient_scores, top_masks
 from warpedit.rotation.modes import freeze_statistics, release_statistics
 from warpedit.rotation.processes import from_first, gathered, summed
 from warpedit.rotation.selection import UNREACHED, refuse, select_layers
-from warpedit.rotation.subspace import Subspace
-from warpedit.rotation.summary import RotationSummary, summarise
+from warpedit.rotation.subspace import RotationSummary, Subspace, summarise
 from warpedit.rotation.views import Layer
 from warpedit.rotation.wrappers import (
     changing_parameters,

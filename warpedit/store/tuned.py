@@ -14,8 +14,7 @@ from torch import Tensor
 
 from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
-from warpedit.rotation.subspace import Subspace
-from warpedit.rotation.summary import summarise
+from warpedit.rotation.subspace import Subspace, summarise
 from warpedit.rotation.views import Layer, as_layer, weight_attribute
 from warpedit.snapshot import Spaces
 from warpedit.store.codec import Arrays, put_arrays, read_arrays, to_bytes

@@ -11,8 +11,7 @@ from warpedit.catalogue.heads import Head
 from warpedit.progress import track
 from warpedit.rotation.basis import fit_subspaces
 from warpedit.rotation.batches import Batch
-from warpedit.rotation.importance import Probe, gradient_scores
-from warpedit.rotation.masks import top_masks
+from warpedit.rotation.importance import Probe, gradient_scores, top_masks
 from warpedit.rotation.subspace import Subspace
 from warpedit.snapshot import Spaces
 from warpedit.tuning.features import Extractor, chunks
