@@ -110,7 +110,7 @@ def finetune(
         texts = _encoded(new, tokenizer, longest)
         are_answers = any(not isinstance(example.content, str) for example in new)
         settings = Settings.of(len(texts), are_answers, tuned.get_input_embeddings().embedding_dim, epochs)
-        chosen = {"learning_rate": learning_rate, "strength": strength}
+        chosen: dict[str, Any] = {"learning_rate": learning_rate, "strength": strength}
         settings = replace(settings, **{name: value for name, value in chosen.items() if value is not None})
 
         named = _named_inputs(tuned, tokenizer, kept, earlier, longest)

@@ -137,7 +137,7 @@ class _Moments:
         self._input = args[0].detach()
 
     def see_output(self, module: nn.Module, args: Any, output: Tensor) -> None:
-        if output.requires_grad:
+        if output.requires_grad and self._input is not None:
             output.register_hook(partial(self._update, self._input))
         self._input = None
 

@@ -93,7 +93,7 @@ def _read_layer(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
         if layer.module is not module:
             continue
         own = f"{prefix}parametrizations.{layer.attribute}."
-        present = module.parametrizations[layer.attribute].state_dict()
+        present = layer.module.get_submodule(f"parametrizations.{layer.attribute}").state_dict()
         arrivals = vars(change).setdefault(_ARRIVALS, _Arrivals())
         arrived = {name: state[own + name] for name in present if own + name in state}
         weight = state.pop(prefix + layer.attribute, None)

@@ -155,7 +155,7 @@ class Style(Language):
 
     @cached_property
     def old(self) -> list[Any]:
-        options = {"tokens_per_batch": self.texts_per_step * self.length, "seed": self.seed}
+        options: dict[str, Any] = {"tokens_per_batch": self.texts_per_step * self.length, "seed": self.seed}
         return self.stored(f"{self.name}-old", lambda: sample_inputs(self.base, self.samples, self.length, **options))
 
     def new(self) -> list[Any]:
