@@ -9,6 +9,7 @@ calibrated. A fresh process loads the encoder and then the catalogues, and keeps
 import argparse
 import json
 import multiprocessing
+import shutil
 import statistics
 import tempfile
 import time
@@ -24,6 +25,8 @@ from recipes.measure.features import read_split
 from warpedit import Catalogue, Editor
 from warpedit.data.items import Items
 
+_MOST_TAUGHT = 50  # the other files are copies, which share nothing once they are loaded
+
 
 def write_catalogues(data: Path, model: str, count: int, classes: int, folder: Path) -> dict[str, Any]:
     split = read_split(data, "grocery", "train")
@@ -33,13 +36,15 @@ def write_catalogues(data: Path, model: str, count: int, classes: int, folder: P
         name: encoder.embed(Items([split.items[row] for row in split.shots(name, 0)]), views=True) for name in products
     }
     random = np.random.default_rng(0)
-    for number in range(count):
+    for number in range(min(count, _MOST_TAUGHT)):
         chosen = random.choice(products, classes, replace=False).tolist()
         vectors = np.concatenate([views[name] for name in chosen])
         catalogue = encoder.catalogue()
         catalogue.add(vectors, [name for name in chosen for _ in views[name]])
         catalogue.calibrate()
         catalogue.save(folder / f"{number}.safetensors")
+    for number in range(_MOST_TAUGHT, count):
+        shutil.copyfile(folder / f"{number % _MOST_TAUGHT}.safetensors", folder / f"{number}.safetensors")
     largest = max(path.stat().st_size for path in folder.iterdir())
     return {"vectors": list(vectors.shape), "largest_file_megabytes": largest / 1e6}
 
