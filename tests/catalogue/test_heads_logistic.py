@@ -87,3 +87,15 @@ def test_neighbourhoods_do_not_depend_on_the_order_of_classes_or_examples(sample
     vectors, labels = sample(range(14), 5, views=1, noise=1.0)
     backwards = LogisticHead.of(vectors[::-1], 13 - labels[::-1])
     assert_allclose(backwards.logits(MEANS)[:, ::-1], LogisticHead.of(vectors, labels).logits(MEANS), atol=1e-3)
+
+
+def test_at_900_classes_every_row_is_still_corrected_and_the_work_is_linear():
+    random = np.random.default_rng(0)
+    work = []
+    for classes in (300, 900):
+        labels = np.arange(classes).repeat(5)
+        vectors = random.standard_normal((classes, WIDTH))[labels] + random.standard_normal((len(labels), WIDTH))
+        correction = LogisticHead.of(vectors[:, None].astype(np.float32), labels)._correction
+        assert correction.rows.any(1).all()
+        work.append(sum(len(one.points) * len(one.classes) for one in correction.regressions))
+    assert work[1] == 3 * work[0]

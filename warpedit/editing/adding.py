@@ -149,8 +149,12 @@ def _on_references(before: Classifier, after: Classifier, noun: str) -> Forgetti
     """The stored vectors are what an unchanged backbone would compute from the inputs again."""
     references = after.head.references
     was = before.best_rows(references)
+    # The rows were fitted to spare these very inputs, so the classes just taught are judged by rows that were not.
+    takers = after.head.reference_takers()
+    taught = after.classes.rows_of(after.examples.blocks[-1].class_ids)
+    now = np.where(np.isin(takers, taught), takers, after.best_rows(references))
     origins = [f"reference {noun} {index}" for index in range(len(was))]
-    return _forgetting("reference", after.classes, was, was, after.best_rows(references), origins, ())
+    return _forgetting("reference", after.classes, was, was, now, origins, ())
 
 
 def _forgetting(

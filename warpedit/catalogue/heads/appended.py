@@ -41,8 +41,9 @@ class Constants:
     room: float = 0.3  # by how much more an example should win, since fresh inputs will do worse
     ridge: float = 0.02
     referenced: float = 0.3  # further room where there are references, which show what is safe
-    taken: float = 0.015  # the share of the own classes' inputs that the added classes may be expected to take
-    missed: float = 0.25  # the share of their own inputs that they give up, at most, to take no more than that
+    taken: float = 0.012  # the share of the own classes' inputs that the added classes may be expected to take
+    missed: float = 0.25  # the share of their own inputs that they give up for that, at most, on a mere guess
+    kept: float = 0.3  # and of those that they would win, the share that they keep whatever the evidence
     slack: float = 0.7  # how far a fresh input falls short of n examples of its class, at least, times √n
     scatter: float = 1.6  # of own inputs about their stand-ins, in each direction, over the radius / √width
     unseen: float = 4.0  # further scatter where nothing shows where they lie
@@ -160,6 +161,12 @@ class AppendedHead(Head):
     def references(self) -> Array:
         return self.own.references
 
+    def reference_takers(self) -> Array:
+        if len(self) == len(self.own.weight):
+            return super().reference_takers()
+        fresh = self._fresh
+        return np.where(fresh.reference_leads * self._fit.unit > self._shift, fresh.rivals, -1)
+
     def updated(self, vectors: Array, labels: Array) -> Self:
         views = math.lcm(self.shots.shape[1], vectors.shape[1])
 
@@ -230,11 +237,15 @@ class AppendedHead(Head):
 
     @cached_property
     def _shift(self) -> float:
-        """The least at which the added classes take few own inputs, unless they would miss many of their own."""
+        """The least at which the added classes take few own inputs, unless they would miss too many of their own.
+
+        The better it is known where the own inputs lie, the more the added classes give up to spare them.
+        """
         if len(self) == len(self.own.weight):
             return 0.0
         fit = self._fit
-        leads, weights, reference_leads = self._fresh_leads()
+        leads, weights, reference_leads, _ = self._fresh
+        constants = self.constants
 
         def missed(shift: float) -> float:
             return float(weights @ ndtr((shift - leads) / _BLUR))
@@ -242,24 +253,25 @@ class AppendedHead(Head):
         def references_above(shift: float) -> float:
             return float(ndtr((reference_leads - shift) / _BLUR).sum()) / max(1, len(reference_leads))
 
-        # References may show an added class too. Half of those would lead by more than its typical example.
+        # References may show an added class too. Those would lead as far as its examples do, and look-alikes less.
         highest = float(leads.max()) + 1
-        members = 2 * references_above(_reached(missed, 0.5, highest))
+        members = min(references_above(_reached(missed, share, highest)) / (1 - share) for share in (0.5, 0.9))
         trust = _trust(len(reference_leads))
 
         def spared(shift: float) -> float:
-            shown = references_above(shift) - members * (1 - missed(shift))
-            return 1 - trust * shown - (1 - trust) * fit.stand_ins_taken(shift)
+            found = max(1 - missed(shift), 1e-6)
+            shown = references_above(shift) - members * found
+            # Rows that find few of their own inputs take more of the others than the stand-ins alone show.
+            guessed = fit.stand_ins_taken(shift) / found ** (1 - trust)
+            return 1 - trust * shown - (1 - trust) * guessed
 
-        affordable = _reached(missed, self.constants.missed, highest)
-        return fit.unit * _reached(spared, 1 - self.constants.taken, affordable)
+        evidence = (1 - (1 - self.own.cover) * (1 - trust)) ** 2
+        most_missed = 1 - constants.kept * (1 - missed(0))
+        affordable = _reached(missed, constants.missed + evidence * (most_missed - constants.missed), highest)
+        return fit.unit * _reached(spared, 1 - constants.taken, affordable)
 
-    def _fresh_leads(self) -> tuple[Array, Array, Array]:
-        """How far the added classes lead, in margins, on inputs that their rows were not fitted on.
-
-        Returns:
-            The leads on the examples' views, weights that count each class alike, and the leads on the references.
-        """
+    @cached_property
+    def _fresh(self) -> "_Fresh":
         fit = self._fit
         sizes = np.bincount(fit.places)[fit.places]
         # A burst of near twins, or a single example, shows too little of how fresh inputs differ.
@@ -267,18 +279,29 @@ class AppendedHead(Head):
         leads = usual - self.constants.slack * fit.unit / np.sqrt(np.bincount(self.labels)[fit.labels])
         references, margins = self.own.unlabelled[0]
         reference_leads = fit.leads(references, margins)
+        rivals = fit.best_added(references)
         turns = np.linalg.norm(references, axis=1).argsort().argsort() % _FOLDS
         for fold, held in enumerate(folds(self.shots, self.labels, _FOLDS)):
             trial = _Fit(self._only(~held), turns != fold)
             its = held[fit.examples]
             leads[its] = np.minimum(leads[its], trial.leads(fit.vectors[its], fit.margins[its]))
             reference_leads[turns == fold] = trial.leads(references[turns == fold], margins[turns == fold])
+            rivals[turns == fold] = trial.best_added(references[turns == fold])
         added = fit.labels >= fit.count
         weights = 1 / sizes[added]
-        return leads[added] / fit.unit, weights / weights.sum(), reference_leads / fit.unit
+        return _Fresh(leads[added] / fit.unit, weights / weights.sum(), reference_leads / fit.unit, rivals)
 
     def _only(self, kept: Array) -> Self:
         return replace(self, shots=self.shots[kept], labels=self.labels[kept], margins=self.margins[kept])
+
+
+class _Fresh(NamedTuple):
+    """How far the added classes lead, in margins, on inputs that their rows were not fitted on."""
+
+    leads: Array  # on the examples' views
+    weights: Array  # of those, so that each class counts alike
+    reference_leads: Array  # (references,)
+    rivals: Array  # (references,): the row of the best added class
 
 
 class _Side(NamedTuple):
@@ -355,6 +378,9 @@ class _Fit:
     def leads(self, vectors: Array, margins: Array) -> Array:
         """How far the best added class is ahead of the best own class, before any shift."""
         return ((vectors - self.centre) @ self.rows.T).max(1) - margins
+
+    def best_added(self, vectors: Array) -> Array:
+        return self.count + ((vectors - self.centre) @ self.rows.T).argmax(1)
 
     def stand_ins_taken(self, shift: float) -> float:
         """The share of own inputs that added classes would take, were they scattered about the stand-ins."""

@@ -189,6 +189,10 @@ class Head(ABC):
         """Unlabelled inputs (count, width) that the model must go on recognising. Most heads have none."""
         return np.zeros((0, self.width), np.float32)
 
+    def reference_takers(self) -> Array:
+        """For each reference, the added class that would take it had the head not been fitted on it, or −1."""
+        return np.full(len(self.references), -1)
+
     @property
     @abstractmethod
     def width(self) -> int:
