@@ -20,6 +20,7 @@ _MOST_VALUES = 2**20  # inputs × width in each part of a fit, which bounds its 
 _SHARPNESS = 7.0  # logistic units to a typical margin
 _RIVALS = 3  # for each example that is left out, the added classes that are fitted again beside its own
 _FAINT = 0.3  # the head ignores a direction in which its rows have less than this share of their usual energy
+_USAGE_POWER = 1.5
 _SUREST = 16
 _FOLDS = 3  # of the examples and the references, to see how the rows treat inputs that they were not fitted on
 _BLUR = 0.1  # margins; each lead is spread by this much, so that the shift changes smoothly with the examples
@@ -33,7 +34,7 @@ _LINE_STEPS = 4
 class Constants:
     """`recipes/measure/photos/own_classes.py choose` compares each with its neighbours. Leads are in margins."""
 
-    shared: float = 0.25  # how much of what a small head ignores in the examples all inputs are taken to have
+    shared: float = 0.15  # how much of what a small head ignores in the examples all inputs are taken to have
     shared_by_many: float = 0.75  # the same, for a head of very many classes
     within: float = 0.4  # the weight of variation within a class, beside the identity
     lead: float = 1.5  # of a typical class's mean on its own row, before the correction
@@ -42,11 +43,11 @@ class Constants:
     ridge: float = 0.02
     referenced: float = 0.3  # further room where there are references, which show what is safe
     taken: float = 0.012  # the share of the own classes' inputs that the added classes may be expected to take
-    missed: float = 0.25  # the share of their own inputs that they give up for that, at most, on a mere guess
+    missed: float = 0.21  # the share of their own inputs that they give up for that, at most, on a mere guess
     kept: float = 0.3  # and of those that they would win, the share that they keep whatever the evidence
     slack: float = 0.7  # how far a fresh input falls short of n examples of its class, at least, times √n
-    scatter: float = 1.6  # of own inputs about their stand-ins, in each direction, over the radius / √width
-    unseen: float = 4.0  # further scatter where nothing shows where they lie
+    scatter: float = 1.9  # of own inputs about their stand-ins, in each direction, over the radius / √width
+    unseen: float = 7.0  # further scatter where nothing shows where they lie
 
 
 def surest(vectors: Array, weight: Array, bias: Array) -> Array:
@@ -109,14 +110,21 @@ class OwnClasses:
     @cached_property
     def usage(self) -> Array:
         """(width,), with a sum of one: how much the rows use each feature."""
-        sizes = np.linalg.norm(self.rows, axis=0) + 1e-12
+        sizes = np.linalg.norm(self.rows, axis=0) ** _USAGE_POWER + 1e-18
         return sizes / sizes.sum()
 
     @cached_property
     def ignored(self) -> Precision:
         """Gives the part of a vector that tells none of the classes from another."""
-        energy = float(np.square(self.lengths).sum()) / min(self.rows.shape)
-        return Precision.of(with_rows(self.rows[:0], self.rows), 1 / (_FAINT * energy), 1.0)
+        return Precision.of(with_rows(self.rows[:0], self.rows), 1 / self._faint_energy, 1.0)
+
+    def imbalance(self, point: Array) -> Array:
+        """What to take from `point` (width,) so that every class has about the same logit there."""
+        return self.ignored(self.leads(point) @ self.rows) / self._faint_energy
+
+    @property
+    def _faint_energy(self) -> float:
+        return _FAINT * float(np.square(self.lengths).sum()) / min(self.rows.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,14 +263,16 @@ class AppendedHead(Head):
 
         # References may show an added class too. Those would lead as far as its examples do, and look-alikes less.
         highest = float(leads.max()) + 1
-        members = min(references_above(_reached(missed, share, highest)) / (1 - share) for share in (0.5, 0.9))
+        members = min(references_above(_reached(missed, share, highest)) / (1 - share) for share in (0.5, 0.97))
+        # That is believed only where far more references are taken than the stand-ins account for.
+        members *= float(np.interp(references_above(0) / (fit.stand_ins_taken(0) + 1e-9), (1, 2), (0, 1)))
         trust = _trust(len(reference_leads))
 
         def spared(shift: float) -> float:
             found = max(1 - missed(shift), 1e-6)
-            shown = references_above(shift) - members * found
             # Rows that find few of their own inputs take more of the others than the stand-ins alone show.
             guessed = fit.stand_ins_taken(shift) / found ** (1 - trust)
+            shown = references_above(shift) - members * found
             return 1 - trust * shown - (1 - trust) * guessed
 
         evidence = (1 - (1 - self.own.cover) * (1 - trust)) ** 2
@@ -352,13 +362,15 @@ class _Fit:
         """The mean of the own classes' inputs, or a guess at it.
 
         A rectified feature is large on average where the rows use it much, and signed features sum to about zero.
-        Part of what the head ignores is shared by all its inputs, so there the examples are a guide too.
+        Part of what the head ignores is shared by all its inputs, so there the examples are a guide too. And a head
+        of few classes favours none of them at the mean.
         """
         weights = np.square(self.means).sum(1) + 1e-30
         mean = weights @ self.means / weights.sum()
         level = mean.sum() * self.own.usage
         shared = self.constants.shared + self.own.cover * (self.constants.shared_by_many - self.constants.shared)
         guess = level + shared * self.own.ignored(mean - level)
+        guess -= (1 - self.own.cover) * self.own.imbalance(guess)
         return guess + self.trust * (self.typical.mean(0) - guess) if self.trust else guess
 
     @cached_property
@@ -392,7 +404,7 @@ class _Fit:
         """In margins: (some own classes, added classes), and the spread of each added class's logit."""
         step = math.ceil(16 * self.count * len(self.rows) / _MOST_VALUES)
         points, margins = (part[::step] for part in self._stand_ins)
-        blind = (1 - self.own.cover) * (1 - _trust(len(self.unlabelled[0][0])))
+        blind = (1 - self.own.cover) ** 2 * (1 - _trust(len(self.unlabelled[0][0])))
         scatter = (self.constants.scatter + blind * self.constants.unseen) * self.radius / points.shape[1] ** 0.5
         spreads = scatter * np.linalg.norm(self.rows, axis=1) / self.unit
         return (points @ self.rows.T - margins[:, None]) / self.unit, spreads.clip(min=_BLUR)
