@@ -265,7 +265,8 @@ class AppendedHead(Head):
         highest = float(leads.max()) + 1
         members = min(references_above(_reached(missed, share, highest)) / (1 - share) for share in (0.5, 0.97))
         # That is believed only where far more references are taken than the stand-ins account for.
-        members *= float(np.interp(references_above(0) / (fit.stand_ins_taken(0) + 1e-9), (1, 2), (0, 1)))
+        expected = self.own.cover * fit.stand_ins_taken(0) + 1e-9
+        members *= float(np.interp(references_above(0) / expected, (1, 2), (0, 1)))
         trust = _trust(len(reference_leads))
 
         def spared(shift: float) -> float:
