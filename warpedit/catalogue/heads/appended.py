@@ -252,34 +252,23 @@ class AppendedHead(Head):
         if len(self) == len(self.own.weight):
             return 0.0
         fit = self._fit
-        leads, weights, reference_leads, _ = self._fresh
+        fresh = self._fresh
         constants = self.constants
-
-        def missed(shift: float) -> float:
-            return float(weights @ ndtr((shift - leads) / _BLUR))
-
-        def references_above(shift: float) -> float:
-            return float(ndtr((reference_leads - shift) / _BLUR).sum()) / max(1, len(reference_leads))
-
-        # References may show an added class too. Those would lead as far as its examples do, and look-alikes less.
-        highest = float(leads.max()) + 1
-        members = min(references_above(_reached(missed, share, highest)) / (1 - share) for share in (0.5, 0.97))
-        # That is believed only where far more references are taken than the stand-ins account for.
-        expected = self.own.cover * fit.stand_ins_taken(0) + 1e-9
-        members *= float(np.interp(references_above(0) / expected, (1, 2), (0, 1)))
-        trust = _trust(len(reference_leads))
+        trust = _trust(len(self.references))
+        members = fresh.members(self.own.cover * fit.stand_ins_taken(0))
 
         def spared(shift: float) -> float:
-            found = max(1 - missed(shift), 1e-6)
+            found = max(1 - fresh.missed(shift), 1e-6)
+            shown = fresh.references_taken(shift) - members * found
             # Rows that find few of their own inputs take more of the others than the stand-ins alone show.
             guessed = fit.stand_ins_taken(shift) / found ** (1 - trust)
-            shown = references_above(shift) - members * found
             return 1 - trust * shown - (1 - trust) * guessed
 
-        evidence = (1 - (1 - self.own.cover) * (1 - trust)) ** 2
-        most_missed = 1 - constants.kept * (1 - missed(0))
-        affordable = _reached(missed, constants.missed + evidence * (most_missed - constants.missed), highest)
-        return fit.unit * _reached(spared, 1 - constants.taken, affordable)
+        found = 1 - fresh.missed(0)
+        excused = min(1.0, members * found / (fresh.references_taken(0) + 1e-9))
+        evidence = (1 - (1 - self.own.cover) * (1 - trust)) ** 2 * (1 - excused)
+        most_missed = constants.missed + evidence * (1 - constants.kept * found - constants.missed)
+        return fit.unit * _reached(spared, 1 - constants.taken, fresh.shift_missing(most_missed))
 
     @cached_property
     def _fresh(self) -> "_Fresh":
@@ -313,6 +302,24 @@ class _Fresh(NamedTuple):
     weights: Array  # of those, so that each class counts alike
     reference_leads: Array  # (references,)
     rivals: Array  # (references,): the row of the best added class
+
+    def missed(self, shift: float) -> float:
+        """The share of their own inputs that the added classes would leave to the own classes."""
+        return float(self.weights @ ndtr((shift - self.leads) / _BLUR))
+
+    def shift_missing(self, share: float) -> float:
+        return _reached(self.missed, share, float(self.leads.max()) + 1)
+
+    def references_taken(self, shift: float) -> float:
+        return float(ndtr((self.reference_leads - shift) / _BLUR).sum()) / max(1, len(self.reference_leads))
+
+    def members(self, expected: float) -> float:
+        """The share of references that show an added class. They lead as far as its examples, and look-alikes less.
+
+        That is believed only where far more references are taken than the share `expected` from the own rows.
+        """
+        most = min(self.references_taken(self.shift_missing(share)) / (1 - share) for share in (0.5, 0.97))
+        return most * float(np.interp(self.references_taken(0) / (expected + 1e-9), (1, 2), (0, 1)))
 
 
 class _Side(NamedTuple):
