@@ -24,7 +24,7 @@ from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.classifier import Classifier
 from warpedit.catalogue.examples import Block, Drift
 from warpedit.catalogue.heads import Head, WhitenedHead
-from warpedit.catalogue.heads.statistics import fit_scale
+from warpedit.catalogue.heads.statistics import fit_scale, one_hot
 from warpedit.encoders.backbone import Backbone
 from warpedit.snapshot import Snapshot, Spaces
 from warpedit.tuning.drift import fit_drift
@@ -237,12 +237,12 @@ class _LaterSession:
         self.taught = self.training.subset(spread_over_classes(self.training.labels, max(_MOST_TRIED, len(classes))))
         self.budget, self.features = _Budget.after_reading(plan, self.reader, self.taught, len(samples.labels))
         recalled = int(np.clip(len(samples.labels) // 3, _LEAST_RECALLED, _MOST_RECALLED))
-        self.old_vectors, self.old_labels = _old_inputs(before.classifier, recalled)
+        self.old_vectors, self.old_truth = _old_inputs(before.classifier, recalled)
         self.new_share = len(samples.labels.unique()) / len(classes)
 
     def search(self) -> Adaptation:
         count = self._affordable()
-        if count < min(_LEAST_TRAINING, len(self.training.labels)) or not len(self.old_labels):
+        if count < min(_LEAST_TRAINING, len(self.training.labels)):
             return Adaptation(self.before.backbone)
         metric = WhitenedHead.of(self.features.numpy(), self.taught.labels.unique(return_inverse=True)[1].numpy())
         replay = Replay.inverted(self.reader, self.taught, self.old_vectors, metric)
@@ -272,8 +272,8 @@ class _LaterSession:
 
     def _affordable(self) -> int:
         """How many photos training may see, once the inversion and three candidates are paid for."""
-        inversion = 2 * INVERSION_STEPS * len(self.old_labels)
-        candidate = len(self.taught.labels) + len(self.held_out.labels) + len(self.old_labels)
+        inversion = 2 * INVERSION_STEPS * len(self.old_vectors)
+        candidate = len(self.taught.labels) + len(self.held_out.labels) + len(self.old_vectors)
         left = self.budget.passes - _TUNED_DEPTH * (inversion + 3 * candidate)
         epochs = _USUAL_EPOCHS if self.plan.tuning.time_budget is None else _BUDGETED_EPOCHS
         return min(epochs * len(self.training.labels), int(left / _training_cost(_TUNED_DEPTH)))
@@ -320,10 +320,14 @@ class _LaterSession:
 
         That has less noise than a count of mistakes. The scale is fitted here, so mere confidence gains nothing.
         """
-        labels = np.concatenate([self.held_out.labels.numpy(), self.old_labels[1::2]])
+        labels = self.held_out.labels.numpy()
+        truth = self.old_truth[1::2]
         logits = head.logits(np.concatenate([held_out[:, 0].numpy(), old]))
-        chances = softmax(fit_scale(logits, labels) * logits, axis=1)[np.arange(len(labels)), labels]
-        return torch.from_numpy(chances[: len(held_out)]), torch.from_numpy(chances[len(held_out) :])
+        scale = fit_scale(logits, np.concatenate([labels, truth.argmax(1)]))
+        new_chances, old_chances = np.split(softmax(scale * logits, axis=1), [len(labels)])
+        on_new = new_chances[np.arange(len(labels)), labels]
+        on_old = (old_chances[:, : truth.shape[1]] * truth).sum(1)
+        return torch.from_numpy(on_new), torch.from_numpy(on_old)
 
 
 def _split(samples: ItemSamples) -> tuple[ItemSamples, ItemSamples]:
@@ -337,18 +341,19 @@ def _split(samples: ItemSamples) -> tuple[ItemSamples, ItemSamples]:
 
 
 def _old_inputs(classifier: Classifier, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """`count` stored vectors with their rows, in a random order, or none if none are stored.
+    """`count` stored vectors in a random order, and the probability (count, classes) of each one's true class.
 
-    Examples are spread over their classes, and make up half where there are references too.
+    Examples are spread over their classes, and make up half where there are references too. A reference has no label,
+    so the model's own probabilities stand for one: an answer that changes where the model was unsure costs little.
     """
     places = classifier.examples.shuffled
     places = places[examples.spread_over_classes(classifier.labels(places), count)]
-    references = classifier.head.references
-    groups = [(classifier.examples.plain(places), classifier.labels(places))] if len(places) else []
-    groups += [(references, classifier.best_rows(references))] if len(references) else []
-    if not groups:
-        return references, places
+    groups = []
+    if len(places):
+        groups.append((classifier.examples.plain(places), one_hot(classifier.labels(places), len(classifier.classes))))
+    if len(references := classifier.head.references):
+        groups.append((references, softmax(classifier.tempered(references), axis=1)))
     random = np.random.default_rng(0)
-    picks = [np.resize(random.permutation(len(rows)), count // len(groups)) for _, rows in groups]
-    vectors = np.concatenate([group[0][some] for group, some in zip(groups, picks, strict=True)])
-    return vectors, np.concatenate([group[1][some] for group, some in zip(groups, picks, strict=True)])
+    picks = [np.resize(random.permutation(len(vectors)), count // len(groups)) for vectors, _ in groups]
+    chosen = [(vectors[some], truth[some]) for (vectors, truth), some in zip(groups, picks, strict=True)]
+    return np.concatenate([vectors for vectors, _ in chosen]), np.concatenate([truth for _, truth in chosen])

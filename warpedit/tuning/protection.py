@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +91,7 @@ def _probes(plan: Plan, reader: Extractor, samples: Samples, head: Head, group_s
 class _SuffixBatch(Batch):
     """A batch whose prefix is already computed. Its arguments are the extractor and the activations."""
 
-    def run(self, model: nn.Module) -> Tensor:
+    def run(self, model: nn.Module, **options: Any) -> Tensor:
         reader, activations = self.args
         return reader.finish(activations)
 

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LinearLR
 
 from warpedit.catalogue.heads import WhitenedHead
 from warpedit.progress import track
-from warpedit.tuning.features import Extractor, chunks
+from warpedit.tuning.features import Extractor
 from warpedit.tuning.samples import Samples
 
 INVERSION_STEPS = 6
@@ -47,7 +47,7 @@ class Replay:
         """
         generator = torch.Generator().manual_seed(0)
         parts = []
-        for targets in track(chunks(torch.from_numpy(vectors), reader.batch_size), "Recalling the old classes"):
+        for targets in track(torch.from_numpy(vectors).split(reader.batch_size), "Recalling the old classes"):
             first, second = torch.randint(len(samples.labels), (2, len(targets)), generator=generator).tolist()
             starts = (reader.activations(samples, [(index, 0) for index in some]) for some in (first, second))
             blends = [(a + b) / 2 if a.is_floating_point() else a for a, b in zip(*starts, strict=True)]

@@ -133,11 +133,12 @@ def _with_adaptation(
     was = plan.reader(before.backbone, cache).features(samples, views, "Reading examples")
     if plan.tuning.drift:
         reader = plan.reader(after.backbone, cache)
-        points = [was.flatten(0, 1), reader.features(samples, views, "Refreshing").flatten(0, 1)]
-        if found.replay:
-            made_up = (found.replay.features, found.replay.features_under(reader))
-            points = [torch.cat([real, *[more] * views]) for real, more in zip(points, made_up, strict=True)]
-        after = _drifted(after, fit_drift(*points), found.errors)
+        old = [was.flatten(0, 1)]
+        new = [reader.features(samples, views, "Refreshing").flatten(0, 1)]
+        if found.replay:  # a made-up input weighs as much as a photo with its views
+            old += [found.replay.features] * views
+            new += [found.replay.features_under(reader)] * views
+        after = _drifted(after, fit_drift(torch.cat(old), torch.cat(new)), found.errors)
     after = after.with_classifier(changes.built(_counted(plan, after, classes, samples, session, cache)))
     untuned = changes.extended(before.classifier, classes, _block(samples, was, classes, session), before.read_names)
     return SessionResult(after, untuned, change, choice=found.choice)

@@ -30,9 +30,9 @@ def with_parameters(model: M, values: Mapping[Tensor, Tensor]) -> M:
     tensors: dict[int, Any] = {id(buffer): _as_float32(buffer) for buffer in model.buffers()}
     for parameter in model.parameters():
         tensors[id(parameter)] = nn.Parameter(_as_float32(parameter), requires_grad=False)
-    for parameter, value in values.items():
-        same_layout = torch.empty_like(parameter, dtype=torch.float32).copy_(value.detach())
-        tensors[id(parameter)] = nn.Parameter(same_layout, requires_grad=False)
+    for old, value in values.items():
+        same_layout = torch.empty_like(old, dtype=torch.float32).copy_(value.detach())
+        tensors[id(old)] = nn.Parameter(same_layout, requires_grad=False)
     try:
         return copy.deepcopy(model, dict(tensors)).eval()
     except (TypeError, RuntimeError):  # a user's module may hold a lock, a file or a computed tensor
