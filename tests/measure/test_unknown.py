@@ -43,11 +43,19 @@ def test_rejection(data, features):
 
 
 def test_finding(data, features):
-    sets = finding.sets(data, features, "grocery", final=True)
+    sets = [finding.labelled(data, features, "grocery", part) for part in ("train", "test")]
     assert np.shape(list(finding.harder(*sets, draws=1).values())) == (2, 1, 2)
     figures = finding.measure(*sets, draws=1)
     assert figures.shape == (1, 9)
     assert figures[0, 1] > 50
+
+
+@pytest.mark.parametrize("by_scene", [False, True])
+def test_no_input_is_both_an_example_and_in_the_library_that_constants_are_chosen_on(by_scene):
+    train = finding.Labelled(np.random.default_rng(0).random((60, 8)), np.repeat(["cup", "pen"], 30))
+    pool, library = finding.divided(train, by_scene)
+    assert sorted([*pool.vectors[:, 0], *library.vectors[:, 0]]) == sorted(train.vectors[:, 0])
+    assert set(pool.labels) == set(library.labels) == {"cup", "pen"}
 
 
 def test_average_precision():

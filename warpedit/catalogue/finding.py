@@ -23,7 +23,7 @@ _MOST_NEGATIVES = 128
 _MOST_RIVALS = 32
 _BEST = 10  # the inputs that show how tightly the class would lie in this library
 _ALIKE = (0.1, 0.6)  # the limits of a mean cosine within a class
-_ALONE = 0.15  # what stands for that with a single example
+_USUALLY_ALIKE = 0.3  # what stands for that with a single example
 _COPY = 0.8  # the cosine from which two examples are near copies, and count as one
 _THRESHOLDS = (0.15, 0.75)  # the limits of the score for a match; the examples themselves score about the upper one
 
@@ -235,16 +235,17 @@ def _threshold(space: Space, scores: np.ndarray, examples: np.ndarray) -> float:
 
     A tight class scores high, and a loose one lower. So the threshold rises with how alike the best inputs are, and
     the examples. It rises too with the spread of the library's scores, which is wide where look-alikes are common.
-    It falls as the best scores rise, since that shows that the class is there at all.
+    It follows the best scores a little, since examples from another setting make all of them lower.
     """
     best = top_columns(scores[None], _BEST)[0]
-    level = max(float(scores[best].mean()), 0.01)
+    best_alike = np.clip(_pair_cosines(space.whitened[best]).mean(), *_ALIKE)
+    cosines = _pair_cosines(space.whiten(examples))
+    cosines = cosines[cosines < _COPY]
+    examples_alike = np.clip(cosines.mean(), *_ALIKE) if len(cosines) else _USUALLY_ALIKE
     spread = np.subtract(*np.quantile(scores, [0.75, 0.25]))
-    among_examples = _pair_cosines(space.whiten(examples))
-    among_examples = among_examples[among_examples < _COPY]
-    examples_alike = np.clip(among_examples.mean(), *_ALIKE) if len(among_examples) else _ALONE
-    tightness = np.clip(_pair_cosines(space.whitened[best]).mean(), *_ALIKE) * math.sqrt(examples_alike)
-    return float(np.clip(space.constants.strictness * tightness * math.sqrt(spread) / math.cbrt(level), *_THRESHOLDS))
+    level = max(float(scores[best].mean()), 0.0)
+    threshold = space.constants.strictness * math.sqrt(best_alike * examples_alike * spread) * level**0.25
+    return float(np.clip(threshold, *_THRESHOLDS))
 
 
 def _pair_cosines(points: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ class Constants:
     example_stay: float = 3.0  # the same for an example, which may have nothing like it in the library
     sharpness: float = 2.0  # of the kernel
     ridge: float = 0.5
-    strictness: float = 9.6  # scales the threshold for a match
+    strictness: float = 7.9  # scales the threshold for a match
     doubt: float = 0.25  # questions are about inputs that score within about this share of that threshold
 
 

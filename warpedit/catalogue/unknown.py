@@ -38,7 +38,8 @@ _SAMPLED_CLASSES = 64
 _SAMPLED_EXAMPLES = 1024
 _MOST_DEVIATIONS = 192
 _MOST_AXES = 32
-_FOLDS = 5
+_FOLDS = 5  # so that a class of five leaves out one at a time
+_LARGE_FOLDS = 4  # of a larger class, where a fold must hold all the photos of a scene
 _ENOUGH_FOR_BINS = 200
 _FLOOR = 1e-3
 _USUAL_RATE = 0.05  # the share of known inputs whose familiarity is below one half, where no other was asked for
@@ -59,7 +60,7 @@ class Constants:
 
     pull: float = 0.6  # the centre is this far from the origin to the mean of the classes
     within: float = 0.3  # the weight of variation within a class, beside the identity
-    slack: float = 0.1  # how much further than the anchor a negative may be, in logarithms, and still count
+    slack: float = 0.2  # how much further than the anchor a negative may be, in logarithms, and still count
     penalty: float = 3.0
     reach: float = 1.55  # the radius that holds 95% of a class, over a typical example's distance
     below_chance: float = 0.28  # the radius stays this far inside the distance of an input that is alike by chance
@@ -332,7 +333,7 @@ class _Sample:
         groups = [some[group] for some in members for group in anchors.grouped(points[some], _MOST_GROUPS)]
         order = np.concatenate(groups)
         # A fold is a stretch of alike examples, so that an example's near copies leave with it.
-        folds = [np.arange(size) * min(size, _FOLDS) // size if size > 1 else [-1] for size in sizes]
+        folds = [_folds_of(size) for size in sizes]
         return cls(
             views=views[order],
             points=points[order],
@@ -435,6 +436,13 @@ class _Sample:
         if not other.any():
             return None
         return max(_FLOOR, 1 - float(np.median(judge.cosines(self.views[:, 0])[other])))
+
+
+def _folds_of(size: int) -> np.ndarray:
+    """The fold of each of a class's examples, or −1 for its only one."""
+    if size == 1:
+        return np.array([-1])
+    return np.arange(size) if size <= _FOLDS else np.arange(size) * _LARGE_FOLDS // size
 
 
 def _run_means(points: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

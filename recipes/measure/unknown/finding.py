@@ -4,7 +4,8 @@ python -m recipes.measure.unknown.finding measure --data DATA --cache CACHE
 python -m recipes.measure.unknown.finding choose --data DATA --cache CACHE
 
 The examples come from the training split, and the library is the test split. `choose` reads only the training
-split: the first and last inputs of each class give the examples, and those between them are the library.
+split, which it divides in two ways. In one, the first and last inputs of each class give the examples, and those
+between them are the library. In the other, each class is clustered into scenes, and no scene is on both sides.
 """
 
 from collections import defaultdict
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
 
 from recipes.measure.choosing import arguments, choose, over_draws
 from recipes.measure.features import TEXT_MODEL, Features, read_split
@@ -29,6 +31,8 @@ QUESTIONS = 20  # in each round
 SMALL = 150  # inputs of other classes in a small library
 ENDS = 6  # inputs at each end of a training class, from which `choose` draws examples
 MOST_OF_A_CLASS = 40  # in the library of `choose`
+SCENES = 5  # of each class
+MOST_IN_SCENES = 60
 
 
 class Labelled(NamedTuple):
@@ -117,21 +121,33 @@ def library_of(vectors: np.ndarray, constants: Constants) -> Library:
     return library
 
 
-def sets(data: Path, features: Features, domain: str, final: bool) -> tuple[Labelled, Labelled]:
-    """What the examples are drawn from, and the library."""
+def labelled(data: Path, features: Features, domain: str, part: str) -> Labelled:
+    split = read_split(data, domain, part)
+    groups = [split.rows[name] for name in split.names]
+    vectors, labels = features.labelled(split, groups)
+    return Labelled(vectors[:, 0], np.array(split.names)[labels])
 
-    def labelled(part: str, pick: slice | list[int]) -> Labelled:
-        split = read_split(data, domain, part)
-        rows = {name: np.array(split.rows[name])[pick].tolist() for name in split.names}
-        vectors = features.of(split, [row for some in rows.values() for row in some])
-        return Labelled(vectors[:, 0], np.repeat(list(rows), [len(some) for some in rows.values()]))
 
-    if final:
-        return labelled("train", slice(None)), labelled("test", slice(None))
-    middle = labelled("train", slice(ENDS, -ENDS))
-    ranks = np.arange(len(middle.labels)) - np.searchsorted(middle.labels, middle.labels)
-    kept = ranks < MOST_OF_A_CLASS
-    return labelled("train", [*range(ENDS), *range(-ENDS, 0)]), Labelled(middle.vectors[kept], middle.labels[kept])
+def divided(train: Labelled, by_scene: bool) -> tuple[Labelled, Labelled]:
+    """A training split as what the examples are drawn from, and a library."""
+    dice = np.random.default_rng(0)
+    pool = []
+    library = []
+    for name in np.unique(train.labels):
+        rows = np.flatnonzero(train.labels == name)
+        if not by_scene:
+            pool += [*rows[:ENDS], *rows[-ENDS:]]
+            library += [*rows[ENDS:-ENDS][:MOST_OF_A_CLASS]]
+            continue
+        rows = rows[:MOST_IN_SCENES]
+        scenes = fcluster(linkage(unit(train.vectors[rows]), "ward"), SCENES, "maxclust")
+        taken = np.zeros(len(rows), bool)
+        for scene in dice.permutation(np.unique(scenes)):
+            if taken.sum() < max(SHOTS, len(rows) // SCENES):
+                taken |= scenes == scene
+        pool += [*rows[taken]]
+        library += [*rows[~taken]]
+    return Labelled(train.vectors[pool], train.labels[pool]), Labelled(train.vectors[library], train.labels[library])
 
 
 def trials(pool: Labelled, library: Labelled, draws: int) -> Iterator[Trial]:
@@ -175,10 +191,11 @@ def harder(pool: Labelled, inputs: Labelled, draws: int) -> dict[str, list[list[
     return found
 
 
-def points(found: np.ndarray) -> float:
-    """Precision before and after the answers, and F1, less ten points for each % of false matches past 0.7."""
-    _, first, after, _, _, _, f1, false_matches, _ = found.mean(0)
-    return (first + after + f1) / 3 - 10 * max(0.0, false_matches - 0.7)
+def points(train: Labelled, draws: int, constants: Constants) -> float:
+    """Precision before and after the answers, and F1, less ten points for each % of false matches past 0.95."""
+    found = [measure(*divided(train, by_scene), draws, constants).mean(0) for by_scene in (False, True)]
+    _, first, after, _, _, _, f1, false_matches, _ = np.transpose(found)
+    return float(np.mean(first + after + f1) / 3 - 10 * max(0.0, false_matches.max() - 0.95))
 
 
 def main() -> None:
@@ -186,13 +203,18 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=5)
     options = parser.parse_args()
 
+    photos = Features(options.model, options.cache)
+    sentences = Features(TEXT_MODEL, options.cache)
+
     @cache
+    def split(domain: str, part: str) -> Labelled:
+        return labelled(options.data, sentences if domain == "banking77" else photos, domain, part)
+
     def sets_of(domain: str) -> tuple[Labelled, Labelled]:
-        features = Features(TEXT_MODEL if domain == "banking77" else options.model, options.cache)
-        return sets(options.data, features, domain, options.task == "measure")
+        return split(domain, "train"), split(domain, "test")
 
     if options.task == "choose":
-        choose(Constants(), lambda c: {one: points(measure(*sets_of(one), options.draws, c)) for one in DOMAINS})
+        choose(Constants(), lambda tried: {one: points(split(one, "train"), options.draws, tried) for one in DOMAINS})
         return
     print("| Library | Cosine | `find` | Reviewed | Random answers | Unanswered: before | After |", end=" ")
     print("F1, % | False matches, % | F1, reviewed |\n" + "|---" * 10 + "|")
