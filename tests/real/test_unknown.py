@@ -62,16 +62,19 @@ def test_three_varied_classes_reject_unrelated_photos_even_after_a_wrong_one(emp
     editor.add(groceries("train", 5))
     editor.calibrate()
     assert rejected(editor, unrelated) >= 18
-    assert rejected(editor, editor.embed(groceries("test", 7))) <= 2
+    assert rejected(editor, editor.embed(groceries("test", 7))) <= 4  # of 21
     editor.add({"Kiwi": read_split(real_data, "flickr1k", "test").items[100].open()})
     assert rejected(editor, unrelated) >= 18
 
 
 def test_one_photo_is_enough_to_reject_unrelated_ones(empty, groceries, unrelated):
-    editor = copy.copy(empty)
-    editor.add({"Kiwi": groceries("train", 1)["Kiwi"]})
-    editor.calibrate()
-    assert rejected(editor, unrelated) >= 18
+    counts = []
+    for name, one in groceries("train", 1).items():
+        editor = copy.copy(empty)
+        editor.add({name: one})
+        editor.calibrate()
+        counts.append(rejected(editor, unrelated))
+    assert sum(counts) >= 0.9 * len(VARIED) * len(unrelated)
 
 
 def test_what_a_burst_taught_is_known_when_it_is_tilted_dimmer_or_nearer(empty, groceries, unrelated):

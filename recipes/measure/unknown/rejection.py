@@ -56,7 +56,7 @@ LIGHT = [Case("grocery", 10, 5), Case("grocery", 71, 5)]
 FEW = [
     case
     for domain in ("grocery", "ucmerced", "cifar100", "banking77")
-    for case in (Case(domain, 3, 5), Case(domain, 3, 5, wrong=1), Case(domain, 1, 5), Case(domain, 3, 1))
+    for case in (Case(domain, 3, 5), Case(domain, 3, 5, wrong=1), Case(domain, 1, 5), Case(domain, 1, 1))
 ]
 TO_CHOOSE_ON = [Case(domain, ways, 5) for domain in ("grocery", "ucmerced", "banking77") for ways in (3, 10)]
 
