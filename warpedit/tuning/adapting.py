@@ -258,7 +258,7 @@ class _LaterSession:
         for candidate in self._candidates(trained, spaces):
             gain, errors = self._tried(candidate.backbone, replay, baseline)
             logger.info("Training, with %s, gains %s on held-out inputs.", candidate.choice, gain)
-            if gain.beyond(0):
+            if gain.beyond(1):
                 paying.append((gain, candidate._replace(replay=replay, errors=errors)))
         if not paying:
             return Adaptation(self.before.backbone)
