@@ -1,4 +1,4 @@
-"""Vectors like a backbone's: a part that all share, a part for the class, and a part of the input's own."""
+"""Vectors in clusters, which stand for what an encoder gives."""
 
 import zlib
 
@@ -6,28 +6,35 @@ import numpy as np
 
 from warpedit import Catalogue
 
-WIDTH = 128
+HEADS = ("whitened", "logistic", "prototype", "gkeal")
+NAMES = ("cup", "pen", "key")
+WIDTH = 32
 
 
-def direction(name):
-    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(WIDTH)
+def cluster(name, count=5, first=0):
+    """Vectors (count, WIDTH) around a centre that belongs to the class `name`."""
+    key = zlib.crc32(name.encode())
+    centre = np.random.default_rng(key).normal(0, 1, WIDTH)
+    noise = [np.random.default_rng([key, index + 1]).normal(0, 0.3, WIDTH) for index in range(first, first + count)]
+    return (centre + np.array(noise)).astype(np.float32)
 
 
-def inputs(name, count=5, first=0, spread=0.6):
-    own = [direction(f"{name}/{index}") for index in range(first, first + count)]
-    return (0.5 * direction("shared") + direction(name) + spread * np.array(own)).astype(np.float32)
+def labelled(names=NAMES, count=5, first=0):
+    """The vectors and labels of these classes."""
+    return np.concatenate([cluster(name, count, first) for name in names]), np.repeat(names, count).tolist()
 
 
-def look_alikes(name, count=5, first=0):
-    """Inputs of another class, which is much like `name`."""
-    return inputs(name, count, 1000 + first, spread=0.4) + 0.5 * direction(f"twin of {name}").astype(np.float32)
-
-
-def strangers(count):
-    return np.concatenate([inputs(f"stranger {index // 5}", 1, index) for index in range(count)])
-
-
-def taught(names=("cup", "pen", "key"), shots=5, head="whitened"):
+def taught(head="whitened", names=NAMES, count=5):
+    """A catalogue whose examples have ids such as "cup-0"."""
     catalogue = Catalogue(head)
-    catalogue.add(np.concatenate([inputs(name, shots) for name in names]), np.repeat(names, shots))
+    catalogue.add(*labelled(names, count), ids=[f"{name}-{index}" for name in names for index in range(count)])
     return catalogue
+
+
+PROBES = labelled([*NAMES, "mug", "other"], 2, first=90)[0]
+
+
+def scores(catalogue, vectors=PROBES):
+    """Every class's score on each vector, keyed by row and class name."""
+    answers = catalogue.predict(vectors, top=10_000)
+    return {(answer["input"], one["label"]): one["score"] for answer in answers for one in answer["top"]}

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.catalogue.clusters import WIDTH, direction, inputs, strangers, taught
+from tests.catalogue.backbone_vectors import WIDTH, direction, inputs, strangers, taught
 from warpedit import Catalogue, Library, WarpeditError
 from warpedit.catalogue import library as library_module
 

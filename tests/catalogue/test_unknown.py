@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.catalogue.clusters import WIDTH, direction, inputs, look_alikes, strangers, taught
+from tests.catalogue.backbone_vectors import WIDTH, direction, inputs, look_alikes, strangers, taught
 from warpedit import Catalogue
 from warpedit.catalogue import anchors
 from warpedit.catalogue.detector import rooted
