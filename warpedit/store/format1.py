@@ -44,7 +44,8 @@ def _readout(head: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def _whitened(
     sums: Tensor, counts: Tensor, scatter: Tensor, photos: Tensor, shrinkage: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
-    means, covariance = sums / counts[:, None], scatter / photos
+    means = sums / counts[:, None]
+    covariance = scatter / photos
     centre = means.mean(0) * (len(means) > 1)
     level = covariance.diagonal().mean().clamp(min=1e-6 * float(means.square().mean()) + 1e-30)
     inverse = _inverse((1 - shrinkage) * covariance + shrinkage * level * torch.eye(len(covariance)).double())
@@ -63,7 +64,8 @@ def _appended(weight: Tensor, bias: Tensor, references: Tensor, shots: Tensor, o
         prior += 0.75 * _unit_trace(references.double().T.cov())
 
     def directions(kept: Tensor) -> tuple[Tensor, Tensor]:
-        views, rows = shots[kept].double(), owners[kept]
+        views = shots[kept].double()
+        rows = owners[kept]
         means = views.new_zeros(int(owners.max()) + 1, views.shape[2]).index_add_(0, rows, views.mean(1))
         means /= rows.bincount()[:, None]
         deviations = (views - means[rows, None]).flatten(0, 1)
@@ -85,7 +87,8 @@ def _appended(weight: Tensor, bias: Tensor, references: Tensor, shots: Tensor, o
         logs = torch.cat(left_out).clamp(min=threshold / 10).log()
         middle = logs.quantile(0.5)
         spread = (1.48 * (logs - middle).abs().quantile(0.5)).clamp(min=0.25)
-        typical, threshold = max(typical, float(middle.exp())), max(threshold, float((middle - 1.85 * spread).exp()))
+        typical = max(typical, float(middle.exp()))
+        threshold = max(threshold, float((middle - 1.85 * spread).exp()))
     if len(references):
         safe = float(leads(references, ((references - centre) @ rows.T).amax(1)).quantile(1 - 0.006))
         threshold = min(max(safe, threshold / 1.45 ** min(1.0, len(references) * 0.003)), typical)
@@ -97,7 +100,8 @@ def _appended(weight: Tensor, bias: Tensor, references: Tensor, shots: Tensor, o
 
 def _folds(shots: Tensor, owners: Tensor) -> list[Tensor]:
     """Five masks. Each class's examples are dealt to them by the length of their features."""
-    lengths, turn = shots[:, 0].norm(dim=1), torch.full_like(owners, -1)
+    lengths = shots[:, 0].norm(dim=1)
+    turn = torch.full_like(owners, -1)
     for members in ((owners == owner).nonzero()[:, 0] for owner in owners.unique()):
         if len(members) > 1:
             turn[members[lengths[members].argsort(stable=True)]] = torch.arange(len(members)) % 5

@@ -106,7 +106,8 @@ def _runs(array: np.ndarray, earlier: np.ndarray, places: Rows) -> tuple[Rows, l
     for index, content in enumerate(map(np.ndarray.tobytes, array)):
         at = following if contents[following : following + 1] == [content] else first_with.get(content)
         if at is None:
-            name, row = _NEW, len(new)
+            name = _NEW
+            row = len(new)
             new.append(index)
         else:
             name, row = locations[at]
