@@ -13,9 +13,12 @@ import warpedit
 from tests.builders import PROBES, contents, photo, photos
 from warpedit.cli import app
 from warpedit.records import Tuning
+from warpedit.store.index import read_index
+from warpedit.store.workspace import Workspace
 
 FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/format-*/*/warpedit.json"))
 FORMAT_1 = [path for path in FIXTURES if path.parent.name == "format-1"]
+FORMAT_3 = [path for path in FIXTURES if path.parent.name == "format-3"]
 
 
 def test_there_is_a_fixture_for_each_head():
@@ -28,7 +31,7 @@ def test_a_released_workspace_opens_and_continues(tmp_path, fixture):
     work = shutil.copytree(fixture, tmp_path / "work")
     editor = warpedit.Editor.load(work)
     assert editor.classes() == expected["classes"]
-    for answer, scores in zip(editor.predict(PROBES, top=99), expected["scores"], strict=True):
+    for answer, scores in zip(editor.predict(PROBES, top=999), expected["scores"], strict=True):
         assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(scores, abs=2e-3)
     report = editor.add(photos(["nut"]) | {"Café": [photo("mug", 0), photo("mug", 7)]})
     assert (report["skipped"], [one["examples"] for one in report["classes"]]) == (1, [4, 5])
@@ -55,6 +58,22 @@ def test_every_session_of_format_1_keeps_its_answers(tmp_path, fixture):
         for ours, theirs in zip(editor.predict(PROBES, top=99), session["answers"], strict=True):
             assert ours["label"] == theirs["label"]
             assert _by_id(ours) == pytest.approx(_by_id(theirs), abs=5e-4)
+
+
+@pytest.mark.parametrize("fixture", FORMAT_3, ids=lambda path: path.name)
+def test_every_session_of_format_3_keeps_its_answers(fixture):
+    """One that counted an erased example is fitted on opening, so only its examples are fixed."""
+    editor = warpedit.Editor.load(fixture)
+    workspace = Workspace.open(fixture)
+    for number, session in enumerate(json.loads(fixture.with_suffix(".sessions.json").read_bytes())):
+        assert editor.log()[number].items() >= session["log"].items()
+        editor.rollback(number)
+        assert len(editor.examples()) == session["examples"]
+        if not session["answers"] or read_index(workspace, workspace.session(number)).refit:
+            continue
+        for ours, theirs in zip(editor.predict(PROBES, top=999), session["answers"], strict=True):
+            assert ours["familiarity"] == pytest.approx(theirs["familiarity"], abs=5e-3)
+            assert {key: _by_id(ours)[key] for key in _by_id(theirs)} == pytest.approx(_by_id(theirs), abs=2e-3)
 
 
 def _by_id(answer):
