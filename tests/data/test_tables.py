@@ -148,6 +148,7 @@ LONE = {
     "cells in the other order": (csv(HEADER, *ROWS, ROWS[2][::-1]), "line 6: 'Where is my parcel?'"),
     "a file that is cut short": (csv(HEADER, *ROWS, ["Hello", "track"])[:-3], "line 6: 'tra'"),
     "a guessed column": (csv(["text", "score"], ["good", 0.9], ["so so", 0.5], ["bad", 0.1]), "line 4: '0.1'"),
+    "scores as labels": (csv(HEADER, ["good", 0.9], ["so so", 0.5], ["bad", 0.1]), "line 4: '0.1'"),
     "sentences as classes": (csv(["text", "target"], ["Wo ist es?", "Where is it?"]), "line 2: 'Where is it?'"),
     "lists in cells": (csv(HEADER, ["pay me|money back", "refund"], ["where|sent yet", "track"]), "line 3: 'track'"),
 }
@@ -254,6 +255,7 @@ def test_a_quoted_cell_may_hold_lines(saved, caplog, delimiter, columns):
 FORMS = "a text and a label column.*class folders of .txt files"
 REFUSED = {
     "stray-quotes.csv": (csv(HEADER, QUOTES[0], ROWS[0], QUOTES[2]), "line 2 opens a quote that makes one row of 3"),
+    "spaced.csv": (csv(HEADER, QUOTES[0], ROWS[0], QUOTES[2], delimiter=", "), "line 2 opens a quote"),
     "gap.tsv": (csv(HEADER, QUOTES[0], [], QUOTES[2], delimiter="\t"), "line 2 opens a quote"),
     "other-order.csv": (csv(HEADER, *ROWS, HEADER[::-1], ROWS[0][::-1]), "line 6 is a second header"),
     "formula.csv": (csv(HEADER, *ROWS, ["Hello", "#N/A"]), r"(?s)no single class.*line 6"),

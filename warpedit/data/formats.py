@@ -113,6 +113,7 @@ def records(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[Recor
     csv.field_size_limit(max(csv.field_size_limit(), MAX_SENTENCE_LENGTH))
     numbered_lines = enumerate(pairwise(chain(lines, [""])), 1)
     width = 2
+    is_spaced = False
     for number, (line, following) in numbered_lines:
         is_whole = delimiter == "\t" and all(one.count("\t") + 1 >= width for one in (line, following or line))
         rest = () if is_whole else (more for _, (more, _) in numbered_lines)
@@ -125,8 +126,10 @@ def records(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[Recor
                     f'limit of {MAX_SENTENCE_LENGTH:,} characters ({error}). Inside a quoted cell, write a quote as "".'
                 ) from error
             cells = line.split("\t")
-        _check_swallowed_rows(cells, delimiter, f"{origin} line {number}")
+        _check_swallowed_rows(cells, delimiter, is_spaced, f"{origin} line {number}")
         width = max(width, len(cells))
+        if len(cells) == width and '"' not in line:
+            is_spaced = f"{delimiter} " in line
         yield number, [cell.strip() for cell in cells]
 
 
@@ -222,12 +225,16 @@ def _check_dialect(lines: Sequence[str], delimiter: str, origin: str) -> None:
         raise WarpeditError(f"{origin} has its cells in single quotes. Save it with double quotes, or with none.")
 
 
-def _check_swallowed_rows(cells: list[str], delimiter: str, where: str) -> None:
-    """Stray quotes can make one valid cell of several rows. In prose, unlike in a row, a space follows a comma."""
+def _check_swallowed_rows(cells: list[str], delimiter: str, is_spaced: bool, where: str) -> None:
+    """Stray quotes can make one valid cell of several rows.
+
+    A comma with a space after it is prose, unless `is_spaced` says that the rows above have such spaces too.
+    """
     lines = [line for line in delimiter.join(cells).splitlines() if line]
     if len(lines) < 2 or len(cells) < 2:
         return
-    if all(len(re.findall(re.escape(delimiter) + r"(?! |$)", line)) == len(cells) - 1 for line in lines):
+    between_cells = re.escape(delimiter) + ("(?!$)" if is_spaced else "(?! |$)")
+    if all(len(re.findall(between_cells, line)) == len(cells) - 1 for line in lines):
         message = (
             f"{where} opens a quote that makes one row of {len(lines)} lines, each of which could be a row. If they "
             'are rows, put quotes around each cell that holds a quote, and write that one as "".'

@@ -327,7 +327,8 @@ class _Labeller:
         lone = [f"{where}: {name[:60]!r}" for where, name in rows if counts[plain_form(name)] == 1]
         inputs = self.table.sample(self._input_column)
         holds_lists = any(isinstance(cell, str) and _SEVERAL.search(cell) for cell in inputs)
-        is_one_shot = len(lone) == len(rows) and likeness_to_classes(list(counts)) and not holds_lists
+        holds_scores = any((number_in(name) or 0) % 1 for name in counts)
+        is_one_shot = len(lone) == len(rows) and likeness_to_classes(list(counts)) and not (holds_lists or holds_scores)
         if lone and (not is_one_shot or (self._is_guess and len(rows) > 2)):
             self.table.warnings.append(
                 f"Each of these rows is the only one of its class in {self}, and is read as one example. If it is "
