@@ -103,7 +103,7 @@ class Editor:
         resolved = start.resolve_method(base is not None, reference is not None, empty, head, tune, base_epochs)
         method = start.Method(*resolved, layers, base_epochs, seed, time_budget)
         device = choose_device(device)
-        if labels is not None and method.head != "appended":
+        if labels is not None and not method.keeps_own_classes:
             raise WarpeditError("`labels` names the model's own classes, which `base` and `empty` replace.")
         start.check_present(base, reference)
         loading = {"processor": processor, "model_args": model_args, "preprocessing": preprocessing}
@@ -519,7 +519,13 @@ class Editor:
         write_report(self._version, out, self._held_out(data, split, image_column, label_column, text_column))
 
     def export(self, out: Location, *, format: str = "stock", int8: bool = False) -> dict[str, Any]:
-        """Write an ordinary model: "stock" for its own library, "onnx", or "app". It is reloaded and compared."""
+        """Write an ordinary model, which needs no warpedit. It is loaded again and compared before it is kept.
+
+        Args:
+            out: A new or empty folder, or an earlier export in the same format. An ONNX model may be one .onnx file.
+            format: "stock" for the model's own library, "onnx", or "app", which takes raw pixels and knows "unknown".
+            int8: For "app", store the weights as integers, in about a quarter of the space.
+        """
         from warpedit.editing import shipping
 
         return shipping.export(self._version, out, format, int8)
@@ -527,10 +533,16 @@ class Editor:
     def push_to_hub(
         self, repo: str, *, private: bool = True, data: Any = None, model_only: bool = False, last_only: bool = False
     ) -> dict[str, Any]:
-        """Upload each session that `repo` lacks as a commit tagged `session-N`, or with `last_only` just the last.
+        """Upload each session that the repo lacks, as a commit tagged `session-N`.
 
-        With `data`, the model card states the accuracy on it. No input or file name is uploaded, but the state
-        has a vector for each example. `model_only` sends the export and its card without the state.
+        No input or file name is uploaded, but the state has a vector for each example.
+
+        Args:
+            repo: Its id on the Hugging Face Hub, such as "me/shop".
+            private: Whether a new repo is private, and a public one is refused.
+            data: Labelled DATA. The model card states the accuracy on it.
+            model_only: Send the export and its card without the state.
+            last_only: Make one commit, for the last session.
         """
         from warpedit.editing import shipping
 

@@ -35,12 +35,12 @@ def parse(kind: type[R], values: Any, origin: str) -> R:
 
 def resolve_tune(head: str, tune: str | None) -> str:
     """`tune`, or the default for this head. Refuses what the head cannot do."""
-    tunable = HeadSpec(head).kind.tunable
+    kind = HeadSpec(head).kind
     if tune is not None and tune not in get_args(TuneMode):
         raise WarpeditError(f"`tune` is {tune!r}. Choose warp, none or full.")
-    if not tunable and tune not in (None, "none"):
+    if not kind.tunable and tune not in (None, "none"):
         raise WarpeditError(f"The {head} head is exact only on a frozen backbone. Set `tune` to none, or use another.")
-    return tune or ("warp" if tunable and head != "appended" else "none")
+    return tune or ("warp" if kind.tunable and kind.from_examples else "none")
 
 
 class SessionSize(NamedTuple):
@@ -105,6 +105,12 @@ class Tuning(Record):
 
 # A model's own thousand classes use far more directions than a base set's few dozen.
 REFERENCE_TUNING = Tuning(rank="compact", fraction=0.1)
+
+
+def usual_tuning(head: str) -> Tuning:
+    """The default settings under this head."""
+    return Tuning() if HeadSpec(head).kind.from_examples else REFERENCE_TUNING
+
 
 PAPER_TUNING = Tuning(
     rank="full",

@@ -55,13 +55,11 @@ class SessionTrainer:
         device: Any = None,
         **settings: Any,
     ) -> None:
-        if head == "appended":
-            raise WarpeditError("The appended head extends a model's own, so it needs the Editor.")
         if ignored := [name for name in ("turned", "time_budget") if settings.get(name)]:
             raise WarpeditError(f"`{ignored[0]}` is for photos that the Editor augments itself. Leave it out.")
         if isinstance(settings.get("layers"), str) and settings["layers"] != "auto":
             settings["layers"] = [settings["layers"]]
-        self._head = HeadSpec(head)
+        self._head = HeadSpec.new(head)
         self._tune = resolve_tune(head, tune)
         self._tuning = parse(Tuning, settings, "The tuning settings")
         self._processes = Processes(accelerator, device)
@@ -72,7 +70,14 @@ class SessionTrainer:
     def load(
         cls, model: nn.Module, path: str | os.PathLike[str], *, accelerator: Any = None, device: Any = None
     ) -> Self:
-        """Go on from `save`. `model` is the one that the saved trainer started from, or ended with."""
+        """Go on from `save`.
+
+        Args:
+            model: The one that the saved trainer started from, or ended with.
+            path: The folder that `save` wrote.
+            accelerator: As for a new trainer.
+            device: As for a new trainer.
+        """
         trainer = cls(model, accelerator=accelerator, device=device)
         run = read_run(path, shallow_copy(trainer._model), trainer._processes)
         trainer._head = run.plan.head
@@ -88,7 +93,11 @@ class SessionTrainer:
             write_run(path, run)
 
     def fit_base(self, loader: Iterable[Any]) -> None:
-        """Build the head from the base classes, and protect what they need."""
+        """Build the head from the base classes, and protect what they need.
+
+        Args:
+            loader: Batches of `(inputs, labels)`, with the classes numbered from 0. It is read once.
+        """
         samples = LoaderSamples(loader)
         backbone = shallow_copy(self._model)
         classes = _with_labels(Classes(), samples.labels, 0)
@@ -97,7 +106,14 @@ class SessionTrainer:
         self._publish(Run(plan, from_base(plan, backbone, classes, samples), example))
 
     def fit_session(self, loader: Iterable[Any]) -> list[float]:
-        """Learn new classes, or more of known ones. Returns the loss at each tuning step."""
+        """Learn new classes, or more of known ones.
+
+        Args:
+            loader: Batches of `(inputs, labels)`. New classes are numbered on from the last one, without gaps.
+
+        Returns:
+            The loss at each tuning step.
+        """
         run = self._current()
         samples = LoaderSamples(loader)
         examples = run.snapshot.classifier.examples
@@ -109,13 +125,13 @@ class SessionTrainer:
 
     @torch.no_grad()
     def logits(self, inputs: Tensor) -> Tensor:
-        """(batch, classes) on the CPU, in float32."""
+        """The logits (batch, classes) of one batch of `inputs`, on the CPU and in float32."""
         snapshot = self._current().snapshot
         features = snapshot.backbone(as_model_input(inputs).to(self._processes.device))
         return torch.from_numpy(snapshot.classifier.tempered(features.float().cpu().numpy()))
 
     def evaluate(self, loader: Iterable[Any]) -> Evaluation:
-        """Accuracy over all classes seen, with the keys of `warpedit evaluate --json`."""
+        """The accuracy on a `loader` of `(inputs, labels)`, over all classes seen, as `Editor.evaluate` gives it."""
         run = self._current()
         samples = LoaderSamples(loader)
         classifier = run.snapshot.classifier

@@ -134,7 +134,7 @@ class Experiment:
         return adapted_to_base(self._plan(Method()), self.backbone, self._base_classes, self.base)
 
     def _fit(self, plan: Plan, backbone: Backbone, method: Method) -> Snapshot:
-        if method.head == "appended":
+        if not plan.head.kind.from_examples:
             items = reference_items(usable(self.references)) if method.reference else []
             given = ItemSamples(items, [0] * len(items), self.backbone, self.base.seed) if items else None
             return from_own_classes(plan, backbone, given, self._cache)

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from warpedit.catalogue.classifier import HeadSpec
 from warpedit.errors import WarpeditError, suggest
 from warpedit.limits import MAX_CLASSES, MAX_IMAGE_SIZE
-from warpedit.records import PAPER_TUNING, REFERENCE_TUNING, BaseTraining, Record, TuneMode, Tuning, parse
+from warpedit.records import PAPER_TUNING, BaseTraining, Record, TuneMode, Tuning, parse, usual_tuning
 
 _MOST_BYTES = 2**20
 Word = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
@@ -64,7 +65,7 @@ class Method(Record):
     published: tuple[float, float] | None = None  # first and last session, in %
 
     def settings(self, shared: dict[str, Any]) -> Tuning:
-        ours = REFERENCE_TUNING if self.head == "appended" else Tuning()
+        ours = usual_tuning(self.head)
         values = PAPER_TUNING.model_dump() | shared if self.paper else ours.model_dump(exclude_unset=True)
         return parse(Tuning, values | self.tuning, "A method's tuning")
 
@@ -93,7 +94,7 @@ class Recipe(Record):
             raise ValueError("base_classes = 0 needs data.old_folder, and takes no [base] table")
         for name, method in self.methods.items():
             method.settings(self.paper)
-            if (method.head == "appended") != keeps:
+            if HeadSpec(method.head).kind.from_examples == keeps:
                 raise ValueError(f"methods.{name}: the appended head goes with base_classes = 0, and only with it")
             if keeps and method.tune not in (None, "none") and not method.reference:
                 raise ValueError(f"methods.{name}: tuning needs reference = true")

@@ -40,9 +40,7 @@ class Catalogue:
     """
 
     def __init__(self, head: str = "whitened") -> None:
-        if head == "appended":
-            raise WarpeditError("The appended head extends a model's own classes. Get it from `Editor.catalogue`.")
-        self._hold(State(Classifier(HeadSpec(head)), 0, None))
+        self._hold(State(Classifier(HeadSpec.new(head)), 0, None))
 
     @classmethod
     def of(cls, state: State) -> Self:
@@ -151,7 +149,7 @@ class Catalogue:
         return classifier.predictions(plain, range(len(plain)), session, top, explain)
 
     def probabilities(self, vectors: Any) -> np.ndarray:
-        """The scores (count, classes) of vectors (count, width), with the columns in the order of `classes`."""
+        """The scores (count, classes) of `vectors` (count, width), with the columns in the order of `classes`."""
         return softmax(self.logits(vectors), axis=1)
 
     def logits(self, vectors: Any) -> np.ndarray:

@@ -29,8 +29,18 @@ class HeadSpec:
 
     def __post_init__(self) -> None:
         if self.name not in HEADS:
-            choices = ", ".join(name for name in HEADS if name != "appended")
+            choices = ", ".join(name for name, kind in HEADS.items() if kind.from_examples)
             raise WarpeditError(f"There is no head {self.name!r}. Choose from {choices}.")
+
+    @classmethod
+    def new(cls, name: str) -> Self:
+        """Of a head that is to be made from examples alone."""
+        spec = cls(name)
+        if not spec.kind.from_examples:
+            raise WarpeditError(
+                f"The {name} head extends a model's own classes. An Editor has it, without `base` or `empty`."
+            )
+        return spec
 
     @property
     def kind(self) -> type[Head]:

@@ -20,7 +20,6 @@ from warpedit.catalogue.anchors import FEWEST_POOLED, Anchors
 from warpedit.catalogue.classifier import Calibration, Classifier
 from warpedit.catalogue.detector import NO_KEY, AnchorDetector, MarginDetector, margin, rooted
 from warpedit.catalogue.examples import Block, Examples, rounded
-from warpedit.catalogue.heads import AppendedHead
 from warpedit.catalogue.heads.statistics import fit_scale
 from warpedit.errors import WarpeditError
 
@@ -80,7 +79,7 @@ def judged(classifier: Classifier) -> Classifier:
     if isinstance(classifier.detector, MarginDetector) and classifier.examples.pooled:
         # Format 1 kept no vectors, so its threshold on the logits is all there is.
         return classifier.keeping_head(calibration=replace(calibration, stale=True))
-    if not isinstance(classifier.head, AppendedHead):
+    if not _own_count(classifier):
         calibration = _on_logits(calibration, *_fresh_logits(classifier))
     detector = judgement(classifier, calibration).detector
     return classifier.keeping_head(detector=detector, calibration=replace(calibration, stale=False))
@@ -234,7 +233,7 @@ def judgement(classifier: Classifier, calibration: Calibration | None, constants
 
 
 def _own_count(classifier: Classifier) -> int:
-    return len(classifier.head.own.lengths) if classifier.spec.kind is AppendedHead else 0  # type: ignore[attr-defined]
+    return len(classifier.head.own_lengths)
 
 
 def _with_own_inputs(classifier: Classifier) -> tuple[Examples, int]:
@@ -496,9 +495,8 @@ def _by_logits(
 ) -> tuple[AnchorDetector, _Cut]:
     """For a model's own classes, where `theirs` are known inputs of them, if there are any."""
     head = classifier.head
-    assert isinstance(head, AppendedHead)
     temperature = calibration.temperature if calibration else 1.0
-    detector = replace(detector, own_scale=np.array(temperature / head.own.lengths.mean(), np.float32))
+    detector = replace(detector, own_scale=np.array(temperature / head.own_lengths.mean(), np.float32))
     if len(theirs) < FEWEST:
         by_chance = math.sqrt(2 * math.log(max(2, detector.own)) / head.width)  # the best cosine of so many rows
         return detector, _Cut(math.log(by_chance), _USUAL_SPREAD, np.zeros(0))

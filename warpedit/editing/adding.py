@@ -90,13 +90,14 @@ def _learner(version: Version, time_budget: float | None) -> Learner:
 def _suggest_tuning(version: Version, examples: Labelled) -> None:
     """Where the backbone is frozen by default, and this session is large enough to have improved it."""
     setup = version.origin.setup
-    by_default = setup.head == "appended" or version.started_empty
+    needs_reference = not setup.spec.kind.from_examples
+    by_default = needs_reference or version.started_empty
     able = setup.tune == "none" and setup.spec.kind.tunable and version.backbone.kind == "image"
     if by_default and able and LARGE_SESSION.holds(examples.rows):
         logger.warning(
             "This session is large enough to have gained from tuning, which often adds several points of accuracy. "
             'The backbone of this workspace is frozen. To try it, start another with `tune="warp"`%s.',
-            " and `reference`" if setup.head == "appended" else "",
+            " and `reference`" if needs_reference else "",
         )
 
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -82,10 +82,6 @@ class InputLibrary(Library):
     def entries(self) -> list[Entry]:
         rows = zip(self._stamps, self.items, self.vectors, strict=True)
         return [Entry(stamp, item.digest, vector) for stamp, item, vector in rows]
-
-    def inputs_at(self, rows: Iterable[int]) -> list[Item]:
-        """The inputs in these rows, in a form that `Editor.add` and `Editor.reject` take."""
-        return [self.items[row] for row in rows]
 
     def row_of(self, input: str) -> int:
         """The row of the `"input"` of a result. That of a repeated sentence is its first."""

@@ -83,7 +83,7 @@ def new_learner(
     """For a backbone that no workspace has yet. It is moved to `device`."""
     backbone.to(device)
     if tune == "none":
-        views = None if spec.name == "appended" else fewer_views(backbone)
+        views = fewer_views(backbone) if spec.kind.spares_views else None
         return Frozen(spec, tuning.model_copy(update={"views": views}), seed)
     from warpedit.editing.tuned import Tuned
 

@@ -97,7 +97,7 @@ def rebuild(
         provenance = provenance | {"base_epochs": method.epochs}
     sessions = _by_session(found.examples, final)
     start = Start(learner, Snapshot.empty(backbone, learner.spec), None)
-    if setup.head == "appended":
+    if method.keeps_own_classes:
         resolve_method(False, bool(references), False, None, setup.tune, method.epochs)
         start = Start(learner, _own_classes(version, learner, backbone, references), None)
     elif references:

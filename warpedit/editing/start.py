@@ -20,7 +20,7 @@ from warpedit.editing.version import Version
 from warpedit.encoders.backbone import Backbone
 from warpedit.errors import WarpeditError
 from warpedit.locations import is_hub_id
-from warpedit.records import MOST_EPOCHS, REFERENCE_TUNING, Tuning, resolve_tune
+from warpedit.records import MOST_EPOCHS, Tuning, resolve_tune, usual_tuning
 from warpedit.snapshot import Snapshot, own_labels
 
 logger = logging.getLogger(__name__)
@@ -56,19 +56,22 @@ class Method:
             )
 
     @property
+    def keeps_own_classes(self) -> bool:
+        return not HeadSpec(self.head).kind.from_examples
+
+    @property
     def adapts(self) -> bool:
-        return self.epochs is None and self.head != "appended" and self.tune != "none" and self.layers == "auto"
+        return self.epochs is None and not self.keeps_own_classes and self.tune != "none" and self.layers == "auto"
 
     def usual_for(self, kind: str, head: str | None, tune: str | None) -> Self:
         """With the defaults for a model that reads `kind`, where the user named no `head` or no `tune`."""
-        method = replace(self, head=USUAL_HEADS[kind]) if head is None and self.head != "appended" else self
+        method = replace(self, head=USUAL_HEADS[kind]) if head is None and not self.keeps_own_classes else self
         if kind == "text" and tune is None and self.layers == "auto" and not (self.epochs or self.seconds):
             return replace(method, tune="none")  # sessions cost old intents more than the new ones gain
         return method
 
     def learner(self, backbone: Backbone, device: torch.device) -> Learner:
-        tuning = REFERENCE_TUNING if self.head == "appended" else Tuning()
-        tuning = tuning.model_copy(update={"time_budget": self.seconds})
+        tuning = usual_tuning(self.head).model_copy(update={"time_budget": self.seconds})
         if self.layers != "auto":
             names = [self.layers] if isinstance(self.layers, str) else list(self.layers)
             tuning = tuning.model_copy(update={"layers": names})
@@ -93,10 +96,9 @@ def resolve_method(
     if empty and (base or reference or epochs):
         option = "base" if base else "reference" if reference else "base_epochs"
         raise WarpeditError(f"`empty` starts with no classes and no examples, so it cannot go with `{option}`.")
-    if (base or empty) and head == "appended":
-        raise WarpeditError("The appended head keeps the model's own classes. Leave out `base` and `empty` to get it.")
     if base or empty:
-        return head or "whitened", resolve_tune(head or "whitened", tune or ("none" if empty else None))
+        head = HeadSpec.new(head or "whitened").name
+        return head, resolve_tune(head, tune or ("none" if empty else None))
     if head not in (None, "appended") or epochs:
         option = "base_epochs" if epochs else f'head="{head}"'
         raise WarpeditError(f"`{option}` needs `base`. Without it the model keeps its own head.")
@@ -123,15 +125,15 @@ def check_present(*sources: Any) -> None:
 def begin(
     backbone: Backbone, method: Method, given: Items | None, device: torch.device, provenance: dict[str, Any]
 ) -> Version:
-    """`given` is the base set, or for the appended head the references."""
+    """`given` is the base set, or the references of a model that keeps its own classes."""
     classes = Classes()
-    if method.head == "appended":
+    if method.keeps_own_classes:
         own_labels(backbone)
     elif given:
         classes = classes.with_classes(given.names, 0)  # refuses bad names, or too many, before any work
     learner = method.learner(backbone, device)
     given = given and usable(given)
-    if method.head == "appended":
+    if method.keeps_own_classes:
         start = Start(learner, learner.from_own_classes(backbone, reference_items(given) if given else []), None)
         summary = f"Started with {len(start.snapshot.classes)} classes of the model's own"
     elif given:

@@ -117,9 +117,10 @@ def _read_pool(workspace: Workspace, files: PoolFiles, origin: Origin) -> Pool:
 
     def head() -> Head:
         state = read_arrays(workspace, files.head)
-        if origin.setup.head == "appended" and "weight" not in state:  # the stock head is not stored twice
-            state["weight"], state["bias"] = (part.cpu().numpy() for part in origin.backbone.stock_head())
-        return origin.setup.spec.kind.from_state(state)
+        kind = origin.setup.spec.kind
+        if set(kind.borrowed) - state.keys():  # the stock head is not stored twice
+            state |= zip(kind.borrowed, (part.cpu().numpy() for part in origin.backbone.stock_head()), strict=True)
+        return kind.from_state(state)
 
     return Pool(Lazy(head), list(hashes.values()), files.class_ids or list(hashes))
 

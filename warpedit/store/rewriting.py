@@ -237,7 +237,7 @@ class History:
             old = self.hashes(hashes)
             new = {one: digests if row in used[head] else [] for row, (one, digests) in enumerate(old.items())}
             spec = self.workspace.manifest.setups[setup].spec
-            if new != old and spec.name != "appended":  # that head pools only the model's own classes
+            if new != old and spec.kind.from_examples:  # a model's own rows hold nothing of an example
                 rows = np.array([row if row in used[head] else -1 for row in range(len(old))])
                 state = spec.kind.from_state(read_arrays(self.workspace, head)).regrouped(rows, len(rows)).state()
                 head = put_arrays(self.workspace, "pool", state)

@@ -78,9 +78,8 @@ def _put_pool(
         return stored
     if stored and old and new.head is old.head:
         return stored.model_copy(update={"class_ids": list(new.class_ids)})
-    state = new.head().state()
-    if origin.setup.head == "appended":  # its weight and bias are the stock head's
-        state = {key: array for key, array in state.items() if key not in ("weight", "bias")}
+    borrowed = origin.setup.spec.kind.borrowed
+    state = {key: array for key, array in new.head().state().items() if key not in borrowed}
     return PoolFiles(
         head=put_arrays(workspace, "pool", state),
         hashes=put_hashes(workspace, dict(enumerate(new.digests))),

@@ -61,7 +61,7 @@ class Plan:
                 raise WarpeditError("Static embeddings have no layer to tune or train. Leave those options out.")
             tune = "none"
         if layers is None:
-            if tuning.views is None and head.name != "appended":
+            if tuning.views is None and head.kind.spares_views:
                 tuning = tuning.model_copy(update={"views": fewer_views(model)})
             if tuning.precision == "auto" and too_small_for_bf16(example):
                 tuning = tuning.model_copy(update={"precision": "float32"})

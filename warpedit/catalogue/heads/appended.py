@@ -137,6 +137,10 @@ class AppendedHead(Head):
     in own logits, and multiplying those changes no winner.
     """
 
+    spares_views = False
+    from_examples = False
+    borrowed = ("weight", "bias")
+
     own: OwnClasses
     shots: Array  # (examples, views, width)
     labels: Array  # (examples,); one of the own rows marks an example that tops that class up
@@ -168,6 +172,10 @@ class AppendedHead(Head):
     @property
     def references(self) -> Array:
         return self.own.references
+
+    @property
+    def own_lengths(self) -> Array:
+        return self.own.lengths
 
     def reference_takers(self) -> Array:
         if len(self) == len(self.own.weight):

@@ -98,6 +98,9 @@ class Head(ABC):
 
     views: ClassVar[int] = 6  # of each photo
     base_views: ClassVar[int] = 3  # of each photo in a large base set, at most
+    spares_views: ClassVar[bool] = True  # whether a costly encoder may give it fewer
+    from_examples: ClassVar[bool] = True  # whether examples alone make one; if not, it grows from a model's own rows
+    borrowed: ClassVar[tuple[str, ...]] = ()  # the keys in `state` of the model's own weight and bias
     tunable: ClassVar[bool] = True  # whether sessions may tune the backbone under it
     incremental: ClassVar[bool] = True  # whether `of(a).updated(b)` equals `of(a + b)`, once both are rescaled
     reads_names: ClassVar[str | None] = None  # which encoder of class names it learns from: "sentences" or "tower"
@@ -188,6 +191,11 @@ class Head(ABC):
     def references(self) -> Array:
         """Unlabelled inputs (count, width) that the model must go on recognising. Most heads have none."""
         return np.zeros((0, self.width), np.float32)
+
+    @property
+    def own_lengths(self) -> Array:
+        """The length of each row that came with the model. Those are the first rows, and most heads have none."""
+        return np.zeros(0, np.float32)
 
     def reference_takers(self) -> Array:
         """For each reference, the added class that would take it had the head not been fitted on it, or −1."""
