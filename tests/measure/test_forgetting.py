@@ -7,9 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recipes.measure.forgetting import report, step_cost, tasks
+from recipes.measure.forgetting import language, report, step_cost
+from recipes.measure.forgetting.groceries import Groceries
 from recipes.measure.forgetting.methods import METHODS
 from recipes.measure.forgetting.sweep import RUNS, sweep
+from recipes.measure.forgetting.task import SPLITS
 from tests.builders import photo, tiny_timm
 from tests.rotation.cases import saved_model
 from warpedit.finetuning.finetune import Settings
@@ -24,7 +26,7 @@ def write(path, text):
 def task(tmp_path):
     """Makes a task of a few short steps."""
     write(tmp_path / "shakespeare" / "input.txt", "Now the new words come, and come again. " * 30)
-    for split in tasks.SPLITS:
+    for split in SPLITS:
         write(tmp_path / "wikitext2" / f"{split}.txt", f"THE {split.upper()} ARTICLE; " * 9)
     keys = ("prompt", "rephrase_prompt", "locality_prompt")
     records = [{key: f"{key[0]}{number} is" for key in keys} | {"target_new": ""} for number in range(20)]
@@ -32,7 +34,7 @@ def task(tmp_path):
 
     def make(kind, model="gpt2", **settings):
         made = kind(tmp_path, tmp_path / "cache")
-        checkpoint = saved_model(model, tmp_path / "model", chat=kind is tasks.Chat, positions=512)
+        checkpoint = saved_model(model, tmp_path / "model", chat=kind is language.Chat, positions=512)
         vars(made).update(
             {"checkpoint": checkpoint, "steps": 4, "samples": 16, "length": 8, "scored_texts": 4} | settings
         )
@@ -45,7 +47,7 @@ def test_every_method_learns_and_forgets_and_a_sweep_resumes(task, tmp_path):
     log = tmp_path / "runs.jsonl"
     runs = [f"{method} 1e-2" + " 1" * (method in ("replay", "anchor", "protect_adapter")) for method in METHODS]
     for _ in range(2):
-        sweep("style", task(tasks.Style), runs, log)
+        sweep("style", task(language.Style), runs, log)
     base, *trained = report.read(log)["style"]
     assert len(trained) == len(METHODS)
     assert all(run["test"]["loss"] < base["test"]["loss"] and run["test"]["kl"] > 1e-6 for run in trained)
@@ -56,7 +58,7 @@ def test_every_method_learns_and_forgets_and_a_sweep_resumes(task, tmp_path):
 
 
 def test_no_scored_prompt_is_protected(task, tmp_path):
-    facts = task(tasks.FactsWithPrompts, facts=4, facts_per_step=2)
+    facts = task(language.FactsWithPrompts, facts=4, facts_per_step=2)
     sweep("facts", facts, ["protect_adapter 3e-2 1"], tmp_path / "runs.jsonl")
     base, trained = report.read(tmp_path / "runs.jsonl")["facts"]
     assert base["test"]["kept"] == 1
@@ -69,8 +71,8 @@ def test_no_scored_prompt_is_protected(task, tmp_path):
 
 
 def test_chat_is_taught_as_finetune_teaches_it(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks.Chat, "settings", Settings(3, 2, 1e-2, 1, samples=2))
-    chat = task(tasks.Chat, "llama", answer_length=2)
+    monkeypatch.setattr(language.Chat, "settings", Settings(3, 2, 1e-2, 1, samples=2))
+    chat = task(language.Chat, "llama", answer_length=2)
     assert len(chat.taught) == 24
     chat.taught = chat.taught[:2]
     sweep("chat", chat, ["protect_adapter 1e-2 1"], tmp_path / "runs.jsonl")
@@ -86,7 +88,7 @@ def test_groceries_move_both_heads(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         rows = [row(label, number) for label in range(3) for number in range(4)]
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
-    groceries = tasks.Groceries(tmp_path, tmp_path / "cache")
+    groceries = Groceries(tmp_path, tmp_path / "cache")
     vars(groceries).update(steps=4, size=32, shots=2, scored_per_class=2, photos_per_step=4, old_photos=4)
     groceries.whole = tiny_timm().eval().requires_grad_(False)
     groceries.whole.fc.weight.normal_()
@@ -104,7 +106,7 @@ def test_a_method_is_chosen_on_the_valid_split_among_runs_that_learn_as_well_as_
 
 
 def test_the_cost_counts_what_the_guard_holds(task):
-    found = step_cost.compare(task(tasks.Style), tokens=64, rounds=1)
+    found = step_cost.compare(task(language.Style), tokens=64, rounds=1)
     assert found["protected_peak_mb"] >= found["lora_peak_mb"] + 16  # the kept answers alone
 
 

@@ -16,14 +16,14 @@ from warpedit.finetuning.examples import Example, each, read_examples
 from warpedit.finetuning.folders import REPORT, fingerprint, publish, staging, taught_files
 from warpedit.finetuning.loading import RANK, load
 from warpedit.finetuning.packing import Texts, packer
-from warpedit.finetuning.training import recall, shuffled_steps, token_loss, train
+from warpedit.finetuning.training import mixed_precision, recall, shuffled_steps, token_loss, train
 from warpedit.rotation.adapter import STRENGTH, check_strength, protect_adapter
 from warpedit.rotation.anchor import IGNORED
 from warpedit.rotation.forgetting import forgetting_report
 from warpedit.rotation.sampling import interleaved, sample_inputs
 from warpedit.rotation.texts import Tokens, as_prompt, batches_of, encode, encode_prompt
 from warpedit.rotation.writing import Writer
-from warpedit.runtime import choose_device
+from warpedit.runtime import choose_device, device_of
 
 TOKENS_PER_BATCH = 256  # of old inputs
 _TOKENS_PER_PASS = 2048  # a larger step is accumulated
@@ -180,9 +180,10 @@ def _encoded(examples: Sequence[Example], tokenizer: Any, longest: int) -> list[
 def written_inputs(model: Any, tokenizer: Any, new: Sequence[Any], samples: int, seed: int) -> tuple[list, list]:
     """What the model writes, look-alikes of `new` included: batches to protect, and batches to measure on."""
     length = min(_WRITTEN_TOKENS, Writer(model, tokenizer).longest)
-    batches = sample_inputs(
-        model, samples, length, tokenizer=tokenizer, like=new, tokens_per_batch=TOKENS_PER_BATCH, seed=seed
-    )
+    with mixed_precision(device_of(model)):
+        batches = sample_inputs(
+            model, samples, length, tokenizer=tokenizer, like=new, tokens_per_batch=TOKENS_PER_BATCH, seed=seed
+        )
     held_out = max(1, round(_HELD_OUT_SHARE * len(batches)))
     return batches[held_out:], batches[:held_out]
 
@@ -216,7 +217,6 @@ def _teach(model: Any, texts: list[Tokens], old: list[Texts], settings: Settings
     """Train under a guard. Returns the measures of `recall` before and after, on a sample of `texts`."""
     pack = packer(model)
     scored = list(batches_of(Random(seed).sample(texts, min(len(texts), _MOST_SCORED)), TOKENS_PER_BATCH))
-    guard = protect_adapter(model, map(pack, old), strength=settings.strength)
     old_per_step = math.ceil(len(old) / settings.steps)  # so that every prompt to keep is used
     before = recall(model, scored)
 
@@ -227,5 +227,8 @@ def _teach(model: Any, texts: list[Tokens], old: list[Texts], settings: Settings
         for _ in range(old_per_step):
             yield guard.loss() / old_per_step
 
-    train(model, shuffled_steps(texts, settings.batch_size, settings.steps, seed), settings.learning_rate, losses)
+    steps = shuffled_steps(texts, settings.batch_size, settings.steps, seed)
+    with mixed_precision(device_of(model)):
+        guard = protect_adapter(model, map(pack, old), strength=settings.strength)
+        train(model, steps, settings.learning_rate, losses)
     return {"before": before, "after": recall(model, scored)}

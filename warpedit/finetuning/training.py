@@ -1,6 +1,7 @@
 """The training loop of `finetune`, and the measure of what it learnt."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count, islice
 from random import Random
 from typing import Any
@@ -14,10 +15,17 @@ from warpedit.progress import track
 from warpedit.rotation.anchor import answer
 from warpedit.rotation.batches import as_batch
 from warpedit.rotation.texts import Tokens
-from warpedit.runtime import evaluating
+from warpedit.runtime import evaluating, has_native_bf16
 
 _WARM_UP_SHARE = 0.1
 _STEPS_SORTED_TOGETHER = 8
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Products in bf16 on a CPU that has it, where they are several times faster. On a GPU the model is in bf16."""
+    if device.type != "cpu" or not has_native_bf16(device):
+        return nullcontext()
+    return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)  # a cached weight would miss later steps
 
 
 def train(model: nn.Module, steps: Sequence[Any], rate: float, losses: Callable[[Any], Iterable[Tensor]]) -> None:

@@ -60,11 +60,13 @@ class Scale:
         self.shrinkage = self.shrinkage.to(full.device)
         groups, width, _ = self.basis.shape
         rows = full.reshape(groups, width, -1).mT if self.of_outputs else full.reshape(groups, -1, width)
-        basis = self.basis
+        # One group takes a plain product, since a batched one in bf16 copies the whole basis first.
+        rows = rows.squeeze(0)
+        basis = self.basis.squeeze(0)
         if basis.dtype == torch.bfloat16 and not has_native_bf16(basis.device):
             basis = basis.float()
         with full_precision(full.device):
-            coordinates = (rows.to(basis.dtype) @ basis).mul_(self.shrinkage)
+            coordinates = (rows.to(basis.dtype) @ basis).mul_(self.shrinkage.squeeze(0))
             rows = rows - coordinates @ basis.mT
         scaled = (rows.mT if self.of_outputs else rows).reshape(full.shape)
         return local_part(scaled.to(full.dtype), like=tensor)

@@ -12,9 +12,9 @@ from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
 from torch import Tensor, nn
 
-from recipes.measure.forgetting.tasks import Task
+from recipes.measure.forgetting.task import CPU, Task
 from warpedit import fold_model, protect, rotate_model
-from warpedit.finetuning.training import train
+from warpedit.finetuning.training import mixed_precision, train
 from warpedit.rotation.adapter import Guard
 from warpedit.rotation.batches import as_batch
 from warpedit.rotation.calibration import Calibration, calibrate, default_directions
@@ -43,8 +43,9 @@ def trained(task: Task, run: str) -> nn.Module:
         if tuning.penalty is not None:
             yield tuning.penalty()
 
-    train(tuning.model, task.new(), float(rate), losses)
-    return tuning.finish(tuning.model).eval()
+    with mixed_precision(CPU):
+        train(tuning.model, task.new(), float(rate), losses)
+    return tuning.finish(tuning.model).float().eval()
 
 
 def lora(task: Task) -> Tuning:
@@ -76,14 +77,15 @@ def _calibration(task: Task, model: nn.Module) -> Calibration:
     """What `protect_adapter` computes. It does not depend on the adapter's random start, so the runs share it."""
     layers = trainable_factors(model)
     batches = [as_batch(batch) for batch in task.old]
-    return task.stored(
-        f"{task.name}-calibration", lambda: calibrate(model, layers, batches, default_directions(layers))
-    )
+    with mixed_precision(CPU):
+        return task.stored(
+            f"{task.name}-calibration", lambda: calibrate(model, layers, batches, default_directions(layers))
+        )
 
 
 def corda(task: Task) -> Tuning:
     """PEFT's CorDA in its knowledge-preserving mode: LoRA started in the directions that old inputs use least."""
-    model = task.model()
+    model = task.model().float()
     settings = CordaConfig(corda_method="kpm", cache_file=str(task.cache / f"{task.name}-corda.pt"))
     config = _config(task, init_lora_weights="corda", corda_config=settings)
 
@@ -99,7 +101,7 @@ def corda(task: Task) -> Tuning:
 def masked(task: Task) -> Tuning:
     """`rotate_model` and `protect`, with their defaults."""
     if "_rotated" not in vars(task):
-        model = rotate_model(task.model(), "auto", task.old)
+        model = rotate_model(task.model().float(), "auto", task.old)
         protect(model, task.old)
         vars(task)["_rotated"] = model
     return Tuning(copy.deepcopy(vars(task)["_rotated"]), finish=fold_model)

@@ -22,8 +22,10 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from recipes.measure.forgetting import methods
-from recipes.measure.forgetting.tasks import Language, Task
+from recipes.measure.forgetting.language import Language
+from recipes.measure.forgetting.task import CPU, Task
 from warpedit import protect_adapter, sample_inputs
+from warpedit.finetuning.training import mixed_precision
 from warpedit.rotation.anchor import KEPT_CLASSES
 from warpedit.rotation.calibration import PASS_BYTES, basis_bytes, default_directions
 from warpedit.rotation.lora import trainable_factors
@@ -40,9 +42,10 @@ class Loop:
         self.optimizer = torch.optim.AdamW(weights, 1e-5, fused=True)
 
     def step(self, ids: Tensor) -> None:
-        if self.tuning.penalty is not None:
-            self.tuning.penalty().backward()
-        self.tuning.model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        with mixed_precision(CPU):
+            if self.tuning.penalty is not None:
+                self.tuning.penalty().backward()
+            self.tuning.model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -65,7 +68,8 @@ class Loop:
 def compare(task: Task, tokens: int, rounds: int) -> dict[str, Any]:
     plain = Loop(methods.lora(task))
     model = methods.lora(task).model
-    guard = protect_adapter(model, sample_inputs(model, count=8))  # how many it has does not change a step's cost
+    with mixed_precision(CPU):
+        guard = protect_adapter(model, sample_inputs(model, count=8))  # how many it has does not change a step's cost
     protected = Loop(methods.Tuning(model, guard.loss), guard_bytes(model))
     # With one thread, CPU time is the wall time of an idle machine, whatever else is running.
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter

@@ -11,8 +11,12 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from recipes.measure.forgetting.groceries import Groceries
+from recipes.measure.forgetting.language import Chat, Facts, FactsWithPrompts, Style
 from recipes.measure.forgetting.methods import trained
-from recipes.measure.forgetting.tasks import SPLITS, TASKS, Task
+from recipes.measure.forgetting.task import SPLITS, Task
+
+TASKS = {"style": Style, "facts": Facts, "facts-with-prompts": FactsWithPrompts, "chat": Chat, "groceries": Groceries}
 
 # Each run is "method rate" or "method rate strength".
 RUNS = {name: ["lora 2e-3", "anchor 2e-3 2", "protect_adapter 8e-3 2"] for name in TASKS}

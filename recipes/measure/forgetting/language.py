@@ -1,106 +1,24 @@
-"""The benchmark's tasks. Each gives a model, old inputs, training steps, and the measures of a trained model."""
+"""The tasks on language models: a style, facts, and facts in a chat."""
 
-import copy
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property, partial
-from io import BytesIO
-from itertools import chain
 from pathlib import Path
-from random import Random
 from typing import Any
 
-import pyarrow.parquet as pq
-import timm
 import torch
-import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from recipes.measure.forgetting.task import SPLITS, Task, rounded
 from warpedit import sample_inputs
 from warpedit.finetuning.finetune import Settings, written_inputs
 from warpedit.finetuning.packing import packed
 from warpedit.finetuning.training import recall, shuffled_steps, token_loss
-from warpedit.rotation.anchor import answer
-from warpedit.rotation.batches import as_batch
 from warpedit.rotation.sampling import interleaved
 from warpedit.rotation.texts import Tokens, as_example, batches_of, collate, encode, encode_text
-from warpedit.rotation.views import weight_attribute
 
 RECIPES = Path(__file__).parents[2]
-SPLITS = ("valid", "test")
-
-
-@dataclass
-class Task:
-    """A trained model is measured on two splits: "valid", which chooses among a method's runs, and "test"."""
-
-    data: Path
-    cache: Path
-    seed: int = 0
-
-    steps = 200
-
-    @property
-    def layers(self) -> list[str]:
-        """The layers that LoRA adapts: every matrix but the head."""
-        names = [name for name, module in self.base.named_modules() if weight_attribute(module)]
-        return names[:-1]
-
-    @cached_property
-    def base(self) -> Any:
-        raise NotImplementedError
-
-    @cached_property
-    def old(self) -> list[Any]:
-        """What the methods may protect."""
-        raise NotImplementedError
-
-    def new(self) -> list[Any]:
-        """A batch for each step."""
-        raise NotImplementedError
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        raise NotImplementedError
-
-    def replay_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.loss(model, batch)
-
-    def measure(self, model: nn.Module, split: str) -> dict[str, float]:
-        raise NotImplementedError
-
-    def model(self) -> Any:
-        return copy.deepcopy(self.base)
-
-    def stored(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Computed once for all the runs of a sweep."""
-        path = self.cache / f"{name}.pt"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(compute(), path.with_suffix(".part"))
-            path.with_suffix(".part").replace(path)
-        return torch.load(path, weights_only=False)
-
-    @property
-    def name(self) -> str:
-        return f"{type(self).__name__}-{self.seed}"
-
-    def drift(self, model: nn.Module, name: str, batches: Iterable[Any]) -> tuple[float, float]:
-        """The KL divergence from the base model, and the share of top answers that are the same."""
-        batches = [as_batch(batch) for batch in batches]
-        originals = vars(self).setdefault("_originals", {})
-        divergences = []
-        same = []
-        with torch.no_grad():
-            if name not in originals:
-                originals[name] = [answer(self.base, batch).logits.log_softmax(1) for batch in batches]
-            for batch, before in zip(batches, originals[name], strict=True):
-                after = answer(model, batch).logits.log_softmax(1)
-                divergences.append(F.kl_div(after, before, log_target=True, reduction="none").sum(1))
-                same.append(after.argmax(1) == before.argmax(1))
-        return float(torch.cat(divergences).mean()), float(torch.cat(same).float().mean())
+_FASTER_GPT2 = {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}  # the same function
 
 
 class Language(Task):
@@ -109,13 +27,16 @@ class Language(Task):
     checkpoint = "distilbert/distilgpt2"
     samples = 128
     length = 64
-    scored_texts = 16
+    scored_texts = 32
 
     @cached_property
     def base(self) -> Any:
-        config = {"activation_function": "gelu_pytorch_tanh"} if "gpt2" in self.checkpoint else {}  # GPT-2's, faster
+        config = _FASTER_GPT2 if "gpt2" in self.checkpoint else {}
         model = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32, **config)
-        return model.eval().requires_grad_(False)
+        # GPT-2's logits are near -100, where bf16 is coarse. Centring them changes no probability.
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight - head.weight.mean(0))
+        return rounded(model)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -155,8 +76,8 @@ class Style(Language):
 
     @cached_property
     def old(self) -> list[Any]:
-        options: dict[str, Any] = {"tokens_per_batch": self.texts_per_step * self.length, "seed": self.seed}
-        return self.stored(f"{self.name}-old", lambda: sample_inputs(self.base, self.samples, self.length, **options))
+        write = partial(sample_inputs, self.base, self.samples, self.length, seed=self.seed)
+        return self.stored(f"{self.name}-old", write)
 
     def new(self) -> list[Any]:
         count = self.steps * self.texts_per_step
@@ -290,113 +211,3 @@ class Chat(Language):
         kl, kept = self.drift(model, f"ordinary-{split}", map(packed, self.ordinary[split]))
         taught = map(packed, batches_of(self.texts, 512))
         return {"recalled": recall(model, taught)["recalled"], "kl": kl, "kept": kept}
-
-
-class LastStage(nn.Module):
-    """ResNet-18 from its last stage on. It gives the ImageNet logits, or centred cosines to the class `means`."""
-
-    def __init__(self, resnet: Any) -> None:
-        super().__init__()
-        self.layer4 = resnet.layer4
-        self.fc = resnet.fc
-
-    def features(self, x: Tensor) -> Tensor:
-        return self.layer4(x).mean((2, 3))
-
-    def forward(self, x: Tensor, means: Tensor | None = None) -> Tensor:
-        features = self.features(x)
-        if means is None:
-            return self.fc(features)
-        centre = means.mean(0)
-        return 16 * F.normalize(features - centre) @ F.normalize(means - centre).T
-
-
-class Groceries(Task):
-    """ResNet-18's last stage learns groceries, under a fixed cosine head. Old knowledge is its ImageNet answers."""
-
-    checkpoint = "hf-hub:timm/resnet18.a1_in1k"
-    size = 128
-    classes = 30
-    shots = 10
-    scored_per_class = 8
-    photos_per_step = 8
-    old_photos = 256
-
-    @cached_property
-    def whole(self) -> Any:
-        return timm.create_model(self.checkpoint, pretrained=True).eval().requires_grad_(False)
-
-    @cached_property
-    def base(self) -> Any:
-        return LastStage(self.whole).eval()
-
-    @cached_property
-    def old(self) -> list[Any]:
-        return [{"x": some} for some in self._everyday("old").split(self.photos_per_step)]
-
-    def new(self) -> list[Any]:
-        photos, labels = self._groceries("taught")
-        generator = torch.Generator().manual_seed(self.seed)
-        order = torch.cat([torch.randperm(len(photos), generator=generator) for _ in range(self.steps)])
-        return [(photos[rows], labels[rows]) for rows in order.split(self.photos_per_step)[: self.steps]]
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        photos, labels = batch
-        return F.cross_entropy(model(photos, self._means), labels)
-
-    def replay_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """Old photos have no labels, so replay takes the base model's answers."""
-        answers = vars(self).setdefault("_answers", {})
-        if id(batch) not in answers:
-            answers[id(batch)] = self.base(**batch).argmax(1)
-        return F.cross_entropy(model(**batch), answers[id(batch)])
-
-    @torch.no_grad()
-    def measure(self, model: nn.Module, split: str) -> dict[str, float]:
-        photos, labels = self._groceries(split)
-        logits = torch.cat([model(some, self._means) for some in photos.split(64)])
-        kl, kept = self.drift(model, split, self._everyday(split).split(64))
-        accuracy = float((logits.argmax(1) == labels).float().mean())
-        return {"loss": float(F.cross_entropy(logits, labels)), "accuracy": accuracy, "kl": kl, "kept": kept}
-
-    @cached_property
-    def _means(self) -> Tensor:
-        photos, _ = self._groceries("taught")
-        return self.base.features(photos).unflatten(0, (-1, self.shots)).mean(1)
-
-    def _everyday(self, part: str) -> Tensor:
-        start = self.old_photos * ("old", *SPLITS).index(part)
-        rows = list(range(start, start + self.old_photos))
-        return self.stored(f"everyday-{part}", lambda: self._hidden(self.data / "flickr1k" / "test.parquet", rows))
-
-    def _groceries(self, part: str) -> tuple[Tensor, Tensor]:
-        """Photos and their classes. The "taught" and "valid" ones come from the training set."""
-        paths = {name: self.data / "grocery" / f"{name}.parquet" for name in ("train", "test")}
-        rows = {name: _rows_by_class(path) for name, path in paths.items()}
-        needed = self.shots + self.scored_per_class
-        products = [product for product, own in rows["train"].items() if len(own) >= needed][: self.classes]
-        source = "test" if part == "test" else "train"
-        share = {"taught": slice(self.shots), "valid": slice(self.shots, needed), "test": slice(self.scored_per_class)}
-        chosen = [rows[source][product][share[part]] for product in products]
-        photos = self.stored(f"groceries-{part}", lambda: self._hidden(paths[source], list(chain(*chosen))))
-        return photos, torch.tensor([label for label, own in enumerate(chosen) for _ in own])
-
-    def _hidden(self, table: Path, rows: list[int]) -> Tensor:
-        """The third stage's output for these rows of a table of photos."""
-        prepare = timm.data.create_transform(self.size, interpolation="bicubic", crop_pct=0.95)
-        files = pq.read_table(table)["image"].take(rows).to_pylist()
-        photos = torch.stack([prepare(Image.open(BytesIO(file["bytes"])).convert("RGB")) for file in files])
-        stages = nn.Sequential(*list(self.whole.children())[:7])
-        return torch.cat([stages(some) for some in photos.split(16)])
-
-
-def _rows_by_class(table: Path) -> dict[int, list[int]]:
-    """Each class's rows, shuffled."""
-    labels = pq.read_table(table, columns=["label"])["label"].to_pylist()
-    rows: dict[int, list[int]] = {label: [] for label in sorted(set(labels))}
-    for row in Random(0).sample(range(len(labels)), len(labels)):
-        rows[labels[row]].append(row)
-    return rows
-
-
-TASKS = {"style": Style, "facts": Facts, "facts-with-prompts": FactsWithPrompts, "chat": Chat, "groceries": Groceries}
