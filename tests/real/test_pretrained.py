@@ -1,8 +1,6 @@
 """Pretrained models on real photos and sentences. docs/explanation/results.md has the full benchmarks."""
 
 import copy
-import runpy
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.real.intents import compare
 from tests.real.subsets import thinned
 from warpedit import Editor, fold_model, protect, rotate_model
 from warpedit.data.sources import read_items
@@ -103,7 +102,6 @@ def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
 
 
 def test_distilbert_forgets_less_under_the_trainer(real_data):
-    compare = runpy.run_path(Path(__file__).parents[2] / "recipes/measure/forgetting/banking77.py")["compare"]
     results = compare(real_data / "banking77", old=10, new=2, per_class=5, steps=10)
     assert results["warp"]["old"] > results["unprotected"]["old"]
     assert results["warp"]["new"] >= results["frozen"]["new"]

@@ -1,13 +1,6 @@
-"""The transform in a user's own loop: DistilBERT learns new intents under transformers.Trainer.
+"""DistilBERT learns new intents of BANKING77 under transformers.Trainer, with and without `protect`."""
 
-python -m recipes.measure.forgetting.banking77 --data DATA
-
-DATA holds BANKING77 as train.parquet and test.parquet. The same tuning runs with and without protection.
-"""
-
-import argparse
 import copy
-import json
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -24,7 +17,7 @@ MODEL = "distilbert/distilbert-base-uncased"
 LAYERS = ["distilbert.transformer.layer.5"]
 
 
-def compare(data: Path, old: int = 30, new: int = 5, per_class: int = 20, steps: int = 20) -> dict[str, Any]:
+def compare(data: Path, old: int, new: int, per_class: int, steps: int) -> dict[str, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     collate = transformers.DataCollatorWithPadding(tokenizer)
 
@@ -38,7 +31,8 @@ def compare(data: Path, old: int = 30, new: int = 5, per_class: int = 20, steps:
         return [collate(rows[start : start + 25]) for start in range(0, len(rows), 25)]
 
     groups = {"old": range(old), "new": range(old, old + new)}
-    base, shots = examples("train", groups["old"], per_class), examples("train", groups["new"], 5)
+    base = examples("train", groups["old"], per_class)
+    shots = examples("train", groups["new"], 5)
     tests = {name: batches(examples("test", classes, per_class)) for name, classes in groups.items()}
     start = classifier(batches(base + shots), old + new)
     results = {"frozen": accuracies(start, tests)}
@@ -78,9 +72,3 @@ def accuracies(model: Any, tests: dict[str, list[Any]]) -> dict[str, float]:
     model.eval()
     hits = {name: [model(**b).logits.argmax(1) == b["labels"] for b in batches] for name, batches in tests.items()}
     return {name: float(torch.cat(parts).double().mean()) for name, parts in hits.items()}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
-    print(json.dumps(compare(parser.parse_args().data), indent=1))
