@@ -29,7 +29,7 @@ from warpedit.snapshot import Snapshot
 _BATCH = 8
 _PER_FILE = 256
 
-# The classes that benchmark B adds, by data set.
+# For each data set, ten classes that ImageNet does not have.
 TENS = {
     "grocery": "Avocado Kiwi Mango Watermelon Papaya Aubergine Carrots Garlic Ginger Leek",
     "ucmerced": "intersection mediumresidential mobilehomepark overpass parkinglot river runway sparseresidential "

@@ -46,7 +46,7 @@ def test_finding(data, features):
     sets = [finding.labelled(data, features, "grocery", part) for part in ("train", "test")]
     assert np.shape(list(finding.harder(*sets, draws=1).values())) == (2, 1, 2)
     figures = finding.measure(*sets, draws=1)
-    assert figures.shape == (1, 9)
+    assert figures.shape == (1, 10)
     assert figures[0, 1] > 50
 
 
@@ -60,6 +60,12 @@ def test_no_input_is_both_an_example_and_in_the_library_that_constants_are_chose
 
 def test_average_precision():
     assert finding.average_precision(np.array([0.9, 0.1, 0.5]), np.array([True, True, False])) == pytest.approx(5 / 6)
+
+
+def test_the_best_threshold_is_found_for_each_class():
+    trial = finding.Trial(finding.Labelled(None, np.array(["a", "b"])), finding.Labelled(None, np.array([*"abab"])))
+    scores = np.array([[0.4, 0.1], [0.3, 0.9], [0.2, 0.1], [0.1, 0.2]])
+    assert trial.best_f1(scores) == pytest.approx((4 / 5 + 1) / 2)
 
 
 def test_bursts(data, model_folder):

@@ -2,8 +2,8 @@
 
 python -m recipes.measure.photos.head_constants choose --data DATA --cache CACHE
 
-Each domain has benchmark B's ten classes, taught from five photos each, or with half of them from twenty as a
-base set would be. Points are the accuracy on other training photos.
+Each domain has ten classes, taught from five photos each, or with half of them from twenty as a base set
+would be. Points are the accuracy on other training photos.
 """
 
 from collections.abc import Iterator, Sequence

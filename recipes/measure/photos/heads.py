@@ -1,4 +1,4 @@
-"""Benchmark A under each head on a frozen backbone: the figures of `warpedit run`, from cached vectors.
+"""The recipes `grocery` and `ucmerced` under each head on a frozen backbone, from cached vectors.
 
 python -m recipes.measure.photos.heads measure --data DATA --cache CACHE
 

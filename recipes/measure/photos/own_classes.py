@@ -103,7 +103,7 @@ class Trials:
     final: bool
 
     def ten_more(self, domain: str) -> Iterator[Trial]:
-        """Benchmark B: the model keeps its 1000 classes, and learns ten, or one of them."""
+        """The model keeps its 1000 classes, and learns ten, or one of them."""
         train = read_split(self.data, domain, "train")
         names = TENS[domain].split()
         for draw in draws(self.final):

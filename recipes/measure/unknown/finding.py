@@ -78,6 +78,13 @@ class Trial(NamedTuple):
         matches = scores >= 0.5
         return float(np.mean(2 * (matches & truths).sum(0) / (matches.sum(0) + truths.sum(0))))
 
+    def best_f1(self, scores: np.ndarray) -> float:
+        """The same at each class's best threshold, which takes the true labels. No rule for `match` can beat it."""
+        truths = self.library.labels[:, None] == np.array(self.names)
+        hits = np.take_along_axis(truths, (-scores).argsort(0, kind="stable"), axis=0).cumsum(0)
+        listed = np.arange(1, len(scores) + 1)[:, None]
+        return float((2 * hits / (listed + truths.sum(0))).max(0).mean())
+
     def false_matches(self, catalogue: Catalogue, constants: Constants) -> float:
         """The % of the library that matches any class, once those classes' inputs are taken out of it."""
         others = library_of(self.library.vectors[~np.isin(self.library.labels, self.names)], constants)
@@ -165,7 +172,7 @@ def figures(trial: Trial, library: Library, draw: int) -> list[float]:
     ranked = [trial.by_cosine(), first, after, trial.at_random(library, draw)]
     unanswered = [trial.precision(scores, asked) for scores in (first, after)]
     matched = [100 * trial.f1(first), trial.false_matches(catalogue, library.constants), 100 * trial.f1(after)]
-    return [*map(trial.precision, ranked), *unanswered, *matched]
+    return [*map(trial.precision, ranked), *unanswered, *matched, 100 * trial.best_f1(first)]
 
 
 def measure(pool: Labelled, inputs: Labelled, draws: int, constants: Constants = Constants()) -> np.ndarray:  # noqa: B008
@@ -194,7 +201,7 @@ def harder(pool: Labelled, inputs: Labelled, draws: int) -> dict[str, list[list[
 def points(train: Labelled, draws: int, constants: Constants) -> float:
     """Precision before and after the answers, and F1, less ten points for each % of false matches past 0.95."""
     found = [measure(*divided(train, by_scene), draws, constants).mean(0) for by_scene in (False, True)]
-    _, first, after, _, _, _, f1, false_matches, _ = np.transpose(found)
+    _, first, after, _, _, _, f1, false_matches, _, _ = np.transpose(found)
     return float(np.mean(first + after + f1) / 3 - 10 * max(0.0, false_matches.max() - 0.95))
 
 
@@ -217,7 +224,7 @@ def main() -> None:
         choose(Constants(), lambda tried: {one: points(split(one, "train"), options.draws, tried) for one in DOMAINS})
         return
     print("| Library | Cosine | `find` | Reviewed | Random answers | Unanswered: before | After |", end=" ")
-    print("F1, % | False matches, % | F1, reviewed |\n" + "|---" * 10 + "|")
+    print("F1, % | False matches, % | F1, reviewed | F1, best threshold |\n" + "|---" * 11 + "|")
     for domain in DOMAINS:
         print(f"| `{domain}` | {over_draws(measure(*sets_of(domain), options.draws))} |", flush=True)
     print("\n| Library | One example: F1, % | False matches, % | Small library: F1, % | False matches, % |")

@@ -5,7 +5,7 @@ python -m recipes.measure.unknown.rejection few --data DATA --cache CACHE
 python -m recipes.measure.unknown.rejection choose --data DATA --cache CACHE
 
 DATA holds grocery/, ucmerced/, cifar100/, flickr1k/, banking77/ and wikitext2/. The backbone is frozen and the head
-is the default. In `measure` (benchmark E), each draw halves the known test inputs: one half calibrates, and the other
+is the default. In `measure`, each draw halves the known test inputs: one half calibrates, and the other
 is scored. `few` calibrates on the examples alone, and scores both halves. `choose` reads no test split but flickr1k's
 even rows, and scores on other training inputs.
 """
@@ -36,11 +36,11 @@ class Case(NamedTuple):
     domain: str
     ways: int
     shots: int | None  # None is every training input, as a base set
-    drawn: bool = True  # whether a draw picks the classes; if not, it picks the shots of benchmark B's classes
+    drawn: bool = True  # whether a draw picks the classes; if not, it picks the shots of the classes in `TENS`
     wrong: int = 0  # unrelated inputs that are taught as the first class
 
     def __str__(self) -> str:
-        marks = " (B)" * (not self.drawn)
+        marks = " fixed" * (not self.drawn)
         mistakes = f", and {self.wrong} wrong" * bool(self.wrong)
         return f"`{self.domain}` | {self.ways}{marks} × {self.shots or 'all'}{mistakes}"
 
@@ -123,7 +123,7 @@ def trials(data: Path, features: Features, case: Case, final: bool = True, light
 
 
 def figures(trial: Trial) -> list[float]:
-    """A row of benchmark E."""
+    """A row of the table that `measure` prints."""
     with_data = trial.calibrated(held_out=True)
     answers = with_data.predictions(trial.known.vectors[:, 0], trial.known.ids, 2, 1, 0)
     right = np.array([one["top"][0]["id"] for one in answers]) == trial.known.class_ids
