@@ -4,6 +4,7 @@ python -m recipes.measure.tuning.growth --data DATA --out runs/growth.jsonl --si
     grocery-4:frozen,tuned,first-only,no-drift,unprotected,at-once grocery-16 cifar100-5 ucmerced-4 own-30 five-shot
 
 A draw shuffles the classes. No session sees an earlier one's photos, and test photos play no part in any choice.
+`--validate` scores on the last quarter of each class's training photos instead, for choosing between designs.
 Each result is appended to the file as it ends, and a result that the file has is not computed again.
 """
 
@@ -20,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from recipes.measure.features import read_split
+from recipes.measure.features import Split, read_split
 from warpedit.catalogue import changes
 from warpedit.catalogue.classifier import HeadSpec
 from warpedit.catalogue.examples import Block
@@ -64,13 +65,22 @@ PROTOCOLS = {
 class Bench:
     """One model at one size. All methods and draws share its frozen layers' outputs, and a draw's first session."""
 
-    def __init__(self, data: Path, model: str, size: int, views: int | None) -> None:
+    def __init__(self, data: Path, model: str, size: int, views: int | None, validate: bool) -> None:
         self.data = data
         self.views = views
+        self.validate = validate
         self.backbone = load_backbone(model, image_size=size)
         self.cache = Cache()
         self._firsts: dict[tuple[Protocol, int], SessionResult] = {}
         self._photo = cache(self._checked_photo)
+
+    def release(self) -> None:
+        """Drop what only one draw can use. The vectors of the model as it came are kept."""
+        known = {bf16: self.cache.features(self.backbone, bf16) for bf16 in (False, True)}
+        self.cache = Cache()
+        for bf16, vectors in known.items():
+            self.cache.features(self.backbone, bf16).update(vectors)
+        self._firsts = {(protocol, draw): one for (protocol, draw), one in self._firsts.items() if draw < 0}
 
     def measure(self, protocol: Protocol, method: str, draw: int) -> dict[str, Any]:
         started = time.process_time()
@@ -110,7 +120,7 @@ class Bench:
         if not protocol.own_classes:
             return Snapshot.empty(self.backbone, plan.head)
         if (protocol, -1) not in self._firsts:
-            references = self._ordinary_photos()[::2]
+            references = self._ordinary_photos()[:: 4 if self.validate else 2]
             samples = ItemSamples(references, [0] * len(references), self.backbone)
             snapshot = sessions.from_own_classes(plan, self.backbone, samples, self.cache)
             self._firsts[protocol, -1] = SessionResult(snapshot, snapshot.classifier)
@@ -121,12 +131,23 @@ class Bench:
         names = random.Random(draw).sample(split.names, len(split.names))[: protocol.classes]
 
         def photos(names: Sequence[str], each: int | None) -> list[Item]:
-            rows = (row for name in names for row in split.shots(name, 0, each))
+            rows = (row for name in names for row in self._taught_rows(split, name)[:each])
             return [self._photo(protocol.data, "train", row) for row in rows]
 
         later = np.array_split(names[protocol.base :], protocol.sessions)
         base = [photos(names[: protocol.base], protocol.each)] if protocol.base else []
         return base + [photos(some.tolist(), 5 if protocol.base else protocol.each) for some in later]
+
+    def _taught_rows(self, split: Split, name: str) -> list[int]:
+        held_out = set(_last_quarter(split.rows[name]) if self.validate else ())
+        return [row for row in split.shots(name, 0, None) if row not in held_out]
+
+    def _scored_photos(self, snapshot: Snapshot, protocol: Protocol) -> list[Item]:
+        part = "train" if self.validate else "test"
+        split = read_split(self.data, protocol.data, part)
+        taught = [split.rows[name] for name in split.names if f"{protocol.data} {name}" in snapshot.classes.names]
+        scored = [_last_quarter(rows) for rows in taught] if self.validate else taught
+        return [self._photo(protocol.data, part, row) for rows in scored for row in rows[: protocol.tested]]
 
     def _checked_photo(self, data: str, split: str, row: int) -> Item:
         """Its class's name cannot clash with one of the model's own."""
@@ -147,30 +168,27 @@ class Bench:
         return sessions.learn(plan, snapshot, labelled.classes, samples, number, self.cache)
 
     def _counted(self, plan: Plan, snapshot: Snapshot, photos: list[Item], number: int) -> Snapshot:
-        """What a frozen workspace does, through the shared cache."""
+        """What a frozen workspace does, through the shared cache and in the precision of a tuned one."""
         labelled, samples = self._labelled(snapshot, photos, number)
-        reader = plan.reader(snapshot.backbone, self.cache, exact=True)
+        reader = plan.reader(snapshot.backbone, self.cache)
         vectors = reader.features(samples, plan.views, "Reading examples").numpy()
         class_ids = labelled.classes.ids[samples.labels.numpy()]
         return snapshot.taught(labelled.classes, Block.of(vectors, class_ids, number, samples.digests))
 
     def _tested(self, plan: Plan, snapshot: Snapshot, protocol: Protocol) -> dict[str, Any]:
         """On the test photos of the taught classes: the accuracy, and the share that a calibration at 5% rejects."""
-        split = read_split(self.data, protocol.data, "test")
-        taught = [name for name in split.names if f"{protocol.data} {name}" in snapshot.classes.names]
-        rows = [row for name in taught for row in split.rows[name][: protocol.tested]]
-        photos = [self._photo(protocol.data, "test", row) for row in rows]
+        photos = self._scored_photos(snapshot, protocol)
         vectors = plan.vectors(snapshot.backbone, photos, self.cache)
         right = snapshot.classifier.best_rows(vectors) == [snapshot.classes.row(photo.label or "") for photo in photos]
         calibrated, _ = changes.calibrate(snapshot.classifier, 0.05, 0)
         return {"accuracy": float(right.mean()), "rejected": 1 - float(calibrated.known(vectors).mean())}
 
     def _own_accuracy(self, plan: Plan, snapshot: Snapshot) -> float:
-        items = read_split(self.data, "flickr1k", "test").items[1::2]
+        scored = slice(2, None, 4) if self.validate else slice(1, None, 2)
+        items = read_split(self.data, "flickr1k", "test").items[scored]
         rows = snapshot.classes.matched(sorted({item.label or "" for item in items}))
-        answers = snapshot.classifier.best_rows(
-            plan.vectors(snapshot.backbone, self._ordinary_photos()[1::2], self.cache)
-        )
+        vectors = plan.vectors(snapshot.backbone, self._ordinary_photos()[scored], self.cache)
+        answers = snapshot.classifier.best_rows(vectors)
         return float(np.mean(answers == [rows[item.label or ""] for item in items]))
 
     def _staleness(self, plan: Plan, snapshot: Snapshot, photos: list[Item]) -> float:
@@ -178,6 +196,11 @@ class Bench:
         fresh = plan.vectors(snapshot.backbone, photos, self.cache)
         stored = snapshot.classifier.examples.blocks[0].vectors[:, 0]
         return float(np.linalg.norm(stored - fresh) / np.linalg.norm(fresh - fresh.mean(0)))
+
+
+def _last_quarter(rows: list[int]) -> list[int]:
+    """Neighbouring photos are often of one scene, so a stretch is a fairer test than a random sample."""
+    return rows[len(rows) * 3 // 4 :]
 
 
 def _ablated(plan: Plan, snapshot: Snapshot, method: str) -> tuple[Plan, Snapshot]:
@@ -194,6 +217,7 @@ def read_runs(path: Path) -> list[dict[str, Any]]:
 
 def measure(bench: Bench, name: str, methods: Sequence[str], draws: int, out: Path, model: str) -> None:
     setting = {"protocol": name, "model": model, "size": bench.backbone.image_size, "views": bench.views}
+    setting["validate"] = bench.validate
     for draw in range(draws):
         for method in methods:
             key = setting | {"method": method, "draw": draw}
@@ -201,6 +225,7 @@ def measure(bench: Bench, name: str, methods: Sequence[str], draws: int, out: Pa
                 record = key | bench.measure(PROTOCOLS[name], method, draw)
                 with out.open("a") as file:
                     print(json.dumps(record), file=file)
+        bench.release()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -212,13 +237,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--size", type=int, default=128)
     parser.add_argument("--views", type=int, help="Of each photo. By default, the editor's six.")
     parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--validate", action="store_true", help="Score on held-out training photos.")
     options = parser.parse_args(arguments)
     runs = [
         (name, (methods or "frozen,tuned").split(",")) for name, _, methods in (r.partition(":") for r in options.runs)
     ]
     if any(name not in PROTOCOLS or not set(methods) <= set(METHODS) for name, methods in runs):
         parser.error(f"The protocols are {', '.join(PROTOCOLS)}, and the methods are {', '.join(METHODS)}.")
-    bench = Bench(options.data, options.model, options.size, options.views)
+    bench = Bench(options.data, options.model, options.size, options.views, options.validate)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name, methods in runs:
         measure(bench, name, methods, options.draws, options.out, options.model)
