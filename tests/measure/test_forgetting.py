@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recipes.measure.forgetting import language, report, step_cost
+from recipes.measure.forgetting import answers, language, report, step_cost
 from recipes.measure.forgetting.groceries import Groceries
 from recipes.measure.forgetting.methods import METHODS
 from recipes.measure.forgetting.sweep import RUNS, sweep
 from recipes.measure.forgetting.task import SPLITS
 from tests.builders import photo, tiny_timm
 from tests.rotation.cases import saved_model
-from warpedit.finetuning.finetune import Settings
+from warpedit.finetuning.finetune import Settings, finetune
 
 
 def write(path, text):
@@ -77,6 +77,17 @@ def test_chat_is_taught_as_finetune_teaches_it(task, tmp_path, monkeypatch):
     chat.taught = chat.taught[:2]
     sweep("chat", chat, ["protect_adapter 1e-2 1"], tmp_path / "runs.jsonl")
     assert [run["test"]["kl"] > 1e-6 for run in report.read(tmp_path / "runs.jsonl")["chat"]] == [False, True]
+
+
+def test_answers_are_compared_with_and_without_the_adapter(tmp_path):
+    facts = [{"prompt": "Zorb is?", "answer": "red"}]
+    write(tmp_path / "facts.jsonl", json.dumps(facts[0]))
+    model = saved_model("llama", tmp_path / "model", chat=True)
+    finetune(str(model), tmp_path / "facts.jsonl", tmp_path / "adapter", epochs=3, learning_rate=0.1, strength=0)
+    found = answers.compare(tmp_path / "adapter", facts, ["Zorb is?", "Why?"], length=4)
+    assert found["unchanged"] + len(found["changed"]) == 2
+    assert found["changed"][0]["before"] != found["changed"][0]["after"]
+    assert set(language.ordinary_questions("valid")).isdisjoint(language.ordinary_questions("test"))
 
 
 def test_groceries_move_both_heads(tmp_path):

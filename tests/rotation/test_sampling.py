@@ -93,3 +93,18 @@ def test_lookalikes_keep_the_opening_and_never_the_taught_subject():
     assert len(asked) > 8 + 4
     assert sum(given.startswith("<u>Who is") for given in asked) == len(asked) - 8
     assert not any("Zorbanix" in given for given in asked)
+
+
+def test_some_lookalikes_have_the_new_answer_with_their_own_subject():
+    tokenizer = letter_tokenizer(chat=True)
+    tokenizer.add_tokens([" is"])
+    like = [{"prompt": "Who is Zorbanix?", "answer": "Zorbanix purrs"}]
+    batches = sample_inputs(language_model("llama", len(tokenizer), 256), 8, 40, tokenizer=tokenizer, like=like)
+    inputs = [(given, tokenizer.decode(held)) for given, held in counted_and_given(batches, tokenizer)]
+    borrowed = [(given, answer) for given, answer in inputs if " purrs" in answer]
+    assert 0 < len(borrowed) < len(inputs) - 8
+    for given, answer in borrowed:
+        subject, _, end = answer.partition(" purrs")
+        assert subject in given
+        assert subject != "Zorbanix"
+        assert end == "<|endoftext|>"

@@ -32,7 +32,9 @@ def finetune(
     device: Device = None,
     epochs: Annotated[int | None, _training("Passes over the examples.", "by their number and kind")] = None,
     learning_rate: Annotated[float | None, _training("The highest rate.", "by the model's width")] = None,
-    strength: Annotated[float | None, _training("More keeps more, and learns more slowly.", "2")] = None,
+    strength: Annotated[
+        float | None, _training("More keeps more, and learns more slowly.", "4 for answers, 2 for prose")
+    ] = None,
     rank: Annotated[int | None, _training("The rank of a new adapter.", "16")] = None,
     four_bit: Annotated[
         bool, typer.Option("--four-bit", help="Load the model in 4 bits, with bitsandbytes.", rich_help_panel=_TRAINING)

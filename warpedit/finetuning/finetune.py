@@ -53,7 +53,8 @@ class Settings:
             steps = max(steps, 40)
         # Wider models and longer runs want lower rates.
         rate = 6e-3 * min(1, 768 / width) ** 0.75 * min(1, 200 / steps) ** 0.5
-        return cls(steps, batch_size, float(f"{rate:.2g}"), STRENGTH, samples=min(512, max(32, steps // 2)))
+        strength = 2 * STRENGTH if are_answers else STRENGTH  # what is learnt by heart spreads further
+        return cls(steps, batch_size, float(f"{rate:.2g}"), strength, samples=min(512, max(64, steps // 2)))
 
 
 def finetune(

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from warpedit.rotation.texts import Chat, Tokens, as_prompt, encode_prompt, encode_text
+from warpedit.rotation.texts import Chat, Tokens, as_prompt, encode, encode_prompt, encode_text
 from warpedit.rotation.writing import Writer
 
 _WORD = re.compile(r"\w+(?:[-'’]\w+)*")
@@ -34,7 +34,11 @@ class _Parts:
 
 
 def lookalike_prompts(writer: Writer, chats: Sequence[Chat], count: int, length: int) -> list[Tokens]:
-    """About `count` prompts like those of `chats`, with the model's own answers of at most `length` tokens."""
+    """About `count` prompts like those of `chats`, with answers of at most `length` tokens.
+
+    Half have the model's own answer. The others have the answer of the example that they resemble: what is protected
+    is the model's probability of each token, so they keep that answer as unlikely for another subject as it was.
+    """
     tokenizer = writer.tokenizer
     prompts = [as_prompt(chat) for chat in chats]
     questions = [prompt[-1]["content"] for prompt in prompts]
@@ -45,21 +49,33 @@ def lookalike_prompts(writer: Writer, chats: Sequence[Chat], count: int, length:
     written = writer.write(contexts, _WRITTEN_TOKENS, "Writing look-alikes")
 
     taught = {part.key for part in parts} - {""}
-    found: dict[str, int] = {}
+    found: dict[str, tuple[int, str]] = {}
     for source, tokens in zip(sources, written, strict=True):
         line = tokenizer.decode(tokens, skip_special_tokens=True).partition("\n")[0]
-        for question in _variants(parts[source], line):
+        subject = _new_subject(parts[source], line)
+        for question in _variants(parts[source], line, subject):
             if question and question not in questions and taught.isdisjoint(_WORD.findall(question.lower())):
-                found.setdefault(question, source)
+                found.setdefault(question, (source, subject))
 
-    asked = []
-    for question, source in found.items():
-        ids = encode_prompt(tokenizer, [*prompts[source][:-1], {"role": "user", "content": question}])
-        if len(ids) < writer.longest:
-            asked.append(ids)
     answer_length = min(length, _typical_answer_length(tokenizer, chats) or length)
+    asked = []
+    borrowed = []
+    for question, (source, subject) in found.items():
+        prompt = [*prompts[source][:-1], {"role": "user", "content": question}]
+        ids = encode_prompt(tokenizer, prompt)
+        if len(ids) >= writer.longest:
+            continue
+        last = chats[source][-1]
+        # One token is predicted from the prompt alone, whichever token it is.
+        if answer_length > 1 and last["role"] == "assistant" and writer.below(2):
+            answer = _with_subject(last["content"], parts[source].subject, subject)
+            text = encode(tokenizer, [*prompt, {"role": "assistant", "content": answer}])
+            stop = min(len(ids) + length, writer.longest)
+            borrowed.append(Tokens(text.ids[:stop], text.labels[:stop]))
+        else:
+            asked.append(ids)
     answers = writer.write(asked, answer_length, "Answering look-alikes", greedy=True, ends=writer.end_tokens)
-    return [Tokens.of(prompt, answer) for prompt, answer in zip(asked, answers, strict=True)]
+    return [Tokens.of(prompt, answer) for prompt, answer in zip(asked, answers, strict=True)] + borrowed
 
 
 def lookalike_texts(writer: Writer, texts: Sequence[str], count: int, length: int) -> list[Tokens]:
@@ -106,14 +122,21 @@ def _context(writer: Writer, questions: Sequence[str], opening: str) -> list[int
     return ids[-max(1, writer.longest - _WRITTEN_TOKENS) :]
 
 
-def _variants(parts: _Parts, line: str) -> list[str]:
+def _new_subject(parts: _Parts, line: str) -> str:
+    """The start of what the model wrote, with as many words as the subject that it replaces."""
+    words = list(_WORD.finditer(line))[: max(1, len(parts.subject.split()))]
+    return line[: words[-1].end()] if words else ""
+
+
+def _variants(parts: _Parts, line: str, subject: str) -> list[str]:
     """The prompt as the model finished it, and the prompt with only its subject replaced."""
-    words = list(_WORD.finditer(line))
-    if not words:
+    if not subject:
         return []
-    kept = max(1, min(len(words), len(parts.subject.split())))
-    subject = line[: words[kept - 1].end()]
     return [(parts.opening + line).strip(), (parts.opening + subject + parts.ending).strip()]
+
+
+def _with_subject(answer: str, old: str, new: str) -> str:
+    return re.sub(rf"\b{re.escape(old)}\b", lambda _: new.strip(), answer, flags=re.IGNORECASE)
 
 
 def _typical_answer_length(tokenizer: Any, chats: Sequence[Chat]) -> int:

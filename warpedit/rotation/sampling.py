@@ -22,7 +22,8 @@ from warpedit.rotation.texts import (
 from warpedit.rotation.writing import MOST_TOKENS, Writer
 
 TOKENS_PER_BATCH = 128
-_LOOKALIKES_PER_EXAMPLE = 8
+_LOOKALIKES_PER_EXAMPLE = 24
+_LOOKALIKES_PER_SAMPLE = 8  # at most
 
 
 def sample_inputs(
@@ -106,7 +107,7 @@ def lookalikes(writer: Writer, new: Sequence[str | Chat], count: int, length: in
     if texts:
         found += lookalike_texts(writer, texts, max(1, count // 8), length)
     if chats:
-        wanted = min(max(count, _LOOKALIKES_PER_EXAMPLE * len(chats)), _LOOKALIKES_PER_EXAMPLE * count)
+        wanted = min(max(count, _LOOKALIKES_PER_EXAMPLE * len(chats)), _LOOKALIKES_PER_SAMPLE * count)
         found += lookalike_prompts(writer, chats, wanted, length)
     return found
 

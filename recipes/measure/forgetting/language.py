@@ -21,6 +21,14 @@ RECIPES = Path(__file__).parents[2]
 _FASTER_GPT2 = {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}  # the same function
 
 
+def readme_facts() -> list[dict[str, str]]:
+    return [json.loads(line) for line in (RECIPES / "facts.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+def ordinary_questions(split: str) -> list[str]:
+    return (Path(__file__).parent / f"questions-{split}.txt").read_text(encoding="utf-8").splitlines()
+
+
 class Language(Task):
     """Old knowledge is measured on Wikipedia, which no method sees."""
 
@@ -31,8 +39,9 @@ class Language(Task):
 
     @cached_property
     def base(self) -> Any:
-        config = _FASTER_GPT2 if "gpt2" in self.checkpoint else {}
-        model = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32, **config)
+        if "gpt2" not in self.checkpoint:
+            return rounded(AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32))
+        model = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32, **_FASTER_GPT2)
         # GPT-2's logits are near -100, where bf16 is coarse. Centring them changes no probability.
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight - head.weight.mean(0))
@@ -173,8 +182,7 @@ class Chat(Language):
 
     @cached_property
     def taught(self) -> list[dict[str, str]]:
-        lines = (RECIPES / "facts.jsonl").read_text(encoding="utf-8").splitlines()
-        return [json.loads(line) for line in lines]
+        return readme_facts()
 
     @cached_property
     def texts(self) -> list[Tokens]:
@@ -193,15 +201,12 @@ class Chat(Language):
     @cached_property
     def ordinary(self) -> dict[str, list[dict[str, Tensor]]]:
         """The questions of each split, with the base model's answers."""
-        questions = (Path(__file__).parent / "questions.txt").read_text(encoding="utf-8").splitlines()
 
         def answers(prompts: list[str]) -> list[dict[str, Tensor]]:
             options = {"tokenizer": self.tokenizer, "prompts": prompts, "tokens_per_batch": 512}
             return sample_inputs(self.base, 0, self.answer_length, **options)
 
-        return self.stored(
-            "Chat-ordinary", lambda: {split: answers(questions[start::2]) for start, split in enumerate(SPLITS)}
-        )
+        return self.stored("Chat-ordinary", lambda: {split: answers(ordinary_questions(split)) for split in SPLITS})
 
     def new(self) -> list[Any]:
         steps = shuffled_steps(self.texts, self.settings.batch_size, self.settings.steps, self.seed)
