@@ -74,7 +74,7 @@ def read_format_2_inputs(
 def _verify(workspace: Workspace, session: Session, index: Index) -> None:
     """What is read later is checked now, so that damage shows at once. Older changes are too many for that."""
     names = [index.masks, session.report]
-    names += [name for inputs in index.collections().values() for name in inputs.blocks]
+    names += [name for inputs in index.collections().values() for name in inputs.names()]
     names += [index.pool.head] if index.pool else []
     names += [index.changes[-1][0]] if index.changes else []
     for name in filter(None, names):
