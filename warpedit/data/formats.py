@@ -64,11 +64,14 @@ def workbook_table(data: bytes, origin: str, request: Request) -> Table:
 
 def workbook_sheets(data: bytes, origin: str) -> dict[str, list[Record]]:
     """The sheets that hold anything. A merged cell counts in each of its rows."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported
 
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names]
+        try:
+            sheets = [workbook.get_sheet_by_name(name, load_merged_cells=True) for name in workbook.sheet_names]
+        except MergedCellsNotSupported:  # an .ods file
+            sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
     except CalamineError as error:
         raise WarpeditError(
             f'{origin} cannot be read as a workbook: {error}. Save it as .xlsx or "CSV UTF-8".'
