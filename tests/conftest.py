@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import socket
@@ -6,21 +7,43 @@ from pathlib import Path
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from tests.builders import BASE, new_editor, photos, tiny_timm, write_folders
 from tests.store.hub_standin import StandIn
 from warpedit.cli import main
 from warpedit.encoders.loading import load_backbone
+from warpedit.rotation.basis import SecondMoment
 
 SHARED = Path(os.environ.get("WARPEDIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
+    threadpool_limits(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for libraries that load later, and for the processes that tests start
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bases_solved_once():
+    """Hundreds of tests start the same tiny workspace, and most of that time goes into the same eigenvectors."""
+    solve = SecondMoment.eigenvectors
+    solved = {}
+
+    def eigenvectors(moment):
+        content = hashlib.sha256(moment.sum.cpu().numpy().tobytes()).digest()
+        key = (content, moment.sum.shape, moment.sum.device, moment.rank)
+        if key not in solved:
+            solved[key] = solve(moment)
+        return solved[key].clone()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SecondMoment, "eigenvectors", eigenvectors)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -279,7 +280,8 @@ def test_two_processes_give_one_processs_statistics_and_metrics(cli, data, tmp_p
     }
     for tolerance, part in parts.items():
         for key, value in part(theirs).items():
-            assert (part(ours)[key] - value).double().norm() <= tolerance * value.double().norm(), key
+            error = np.linalg.norm(np.asarray(part(ours)[key] - value, float))
+            assert error <= tolerance * np.linalg.norm(np.asarray(value, float)), key
     for name, space in theirs.snapshot.spaces().items():
         # The order of a sum turns the weakest directions by a few percent, since their eigenvalues nearly tie.
         basis, strongest = ours.snapshot.spaces()[name].U, space.U[..., : space.rank // 8]

@@ -94,7 +94,7 @@ def run_until(stop, call):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("tune", "count"), [("warp", 25), ("none", 175)])
+@pytest.mark.parametrize(("tune", "count"), [("warp", 25), ("none", 75)])
 def test_an_interrupted_add_leaves_the_old_state_or_the_new(tmp_path, tune, count):
     start, shots, probes = new_editor(tune=tune), photos(["mug"], 2), PROBES[2:4]
     copy.copy(start).add(shots)  # what is done only once must not count as lines

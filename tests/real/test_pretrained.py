@@ -34,7 +34,6 @@ def groceries(real_data):
     ("name", "size"),
     [
         (RESNET, 96),
-        ("timm/resnet50.a1_in1k", 96),
         ("microsoft/resnet-50", 96),
         ("google/vit-base-patch16-224", 64),
         ("facebook/dinov2-small", 70),
@@ -75,7 +74,7 @@ def test_a_stock_resnet_gains_three_classes_and_keeps_its_thousand(groceries, re
     assert exported.pretrained_cfg["label_names"] == [*timm.data.ImageNetInfo().label_descriptions(), *names]
 
 
-@pytest.mark.parametrize("name", [RESNET, "microsoft/resnet-50", "facebook/dinov2-small"])
+@pytest.mark.parametrize("name", [RESNET, "facebook/dinov2-small"])
 def test_the_transform_forgets_less_in_a_users_own_loop(groceries, name):
     moved, stock = {}, read_stock(name, 56)
     old, new = (

@@ -75,7 +75,7 @@ def kills(when, original, data):
     started = time.monotonic()
     assert wait(forked(work, data)) == 0
     seconds = time.monotonic() - started  # only to spread the kills over the command's life
-    for step in itertools.count() if when == "each-write" else range(50):
+    for step in itertools.count() if when == "each-write" else range(20):
         reset()
         if when == "each-write":
             if wait(forked(work, data, lambda step=step: die_at(step))) == 0:

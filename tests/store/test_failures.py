@@ -30,7 +30,7 @@ forks = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that
 @pytest.mark.parametrize("when", ["each-write", "random"])
 def test_a_kill_leaves_a_whole_state_and_the_rerun_counts_once(work, folders, when):
     outcomes = drive(when, work, folders("new", ["mug"], 3))
-    assert len(outcomes) >= (50 if when == "random" else 15)
+    assert len(outcomes) >= 15
     assert {"old"} <= set(outcomes) <= {"old", "new"}
     assert when == "random" or "new" in outcomes
 

@@ -146,7 +146,7 @@ def test_the_frozen_share_is_also_given_against_what_can_be_frozen():
 
 
 def test_sessions_go_on_learning_and_protecting_when_all_that_can_be_frozen_is(monkeypatch):
-    monkeypatch.setattr("warpedit.editing.start.Tuning", lambda: Tuning(rank=8, fraction=1.0))
+    monkeypatch.setattr("warpedit.editing.start.usual_tuning", lambda head: Tuning(rank=8, fraction=1.0))
     editor = new_editor()
     before = editor._version.snapshot
     for name in ("mug", "nut"):

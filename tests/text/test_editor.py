@@ -44,7 +44,10 @@ def test_every_head_learns_is_saved_and_calibrates(start, tmp_path, head):
     editor.save(tmp_path)
     loaded = Editor.load(tmp_path)
     assert loaded.kind == "text"
-    assert loaded.predict(PROBES, explain=2) == editor.predict(PROBES, explain=2)
+    expected = editor.predict(PROBES, explain=2)
+    for neighbour in (one for answer in expected for one in answer["nearest"]):
+        neighbour["similarity"] = pytest.approx(neighbour["similarity"], abs=1e-6)  # loading moves the vectors again
+    assert loaded.predict(PROBES, explain=2) == expected
     assert loaded.predict(sentence("food", 3), explain=1)[0]["nearest"][0]["source"] == sentence("food", 3)
 
 

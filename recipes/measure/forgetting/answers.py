@@ -20,6 +20,7 @@ from recipes.measure.forgetting.task import SPLITS
 def compare(adapter: Path, facts: list[dict[str, str]], questions: list[str], length: int = 24) -> dict[str, Any]:
     name = json.loads((adapter / "report.json").read_bytes())["model"]
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), adapter)
 
     def answers(prompts: list[str]) -> list[str]:
