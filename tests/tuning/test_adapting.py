@@ -15,7 +15,7 @@ from warpedit import Editor, WarpeditError
 from warpedit.encoders.loading import load_backbone
 from warpedit.tuning import adapting
 from warpedit.tuning.fading import branch_ends, fade
-from warpedit.tuning.trial import Gain, Trial, classes_with_no_up
+from warpedit.tuning.trial import Gain, Trial, classes_with_no_up, right_chances
 from warpedit.tuning.weights import shallow_copy
 
 NAMES = [*BASE, "mug", "nut"]
@@ -206,3 +206,12 @@ def test_tiny_photos_are_never_tuned_in_bf16(monkeypatch):
         for size in (16, 32)
     )
     assert [plan.bf16 for plan in plans] == [False, True]
+
+
+def test_mere_confidence_is_no_gain_and_a_better_order_is():
+    random = np.random.default_rng(0)
+    truth = np.eye(5)[random.integers(5, size=200)]
+    noise = random.normal(size=truth.shape)
+    chances = right_chances(truth + noise, truth)
+    torch.testing.assert_close(right_chances(10 * (truth + noise), truth), chances, atol=1e-3, rtol=0)
+    assert Gain.of(right_chances(2 * truth + noise, truth) - chances).beyond(3)

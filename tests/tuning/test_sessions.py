@@ -244,3 +244,12 @@ def test_a_convolution_as_a_product_gives_the_same_outputs_and_gradients(kernel,
     with fast_convolutions(torch.device("cpu"), bf16=False):
         assert_close(results(), expected, atol=1e-4, rtol=1e-4)
     assert products
+
+
+def test_holding_a_layers_logits_adds_a_penalty_only_for_moves_that_they_show():
+    plain = Replay([], torch.randn(20, 3), torch.eye(3))
+    held = plain.holding_logits(np.array([[1, 0, 7], [-1, 0, 7]], np.float32))
+    shown, ignored, shared = (plain.features + move for move in torch.eye(3))
+    assert held.penalty(shown) > 2 * plain.penalty(shown)
+    assert_close(held.penalty(ignored), plain.penalty(ignored))
+    assert_close(held.penalty(shared), plain.penalty(shared))

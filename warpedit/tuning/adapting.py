@@ -24,19 +24,19 @@ from warpedit.catalogue.classes import Classes
 from warpedit.catalogue.classifier import Classifier
 from warpedit.catalogue.examples import Block, Drift
 from warpedit.catalogue.heads import Head, WhitenedHead
-from warpedit.catalogue.heads.statistics import fit_scale, one_hot
+from warpedit.catalogue.heads.statistics import one_hot
 from warpedit.encoders.backbone import Backbone
 from warpedit.snapshot import Snapshot, Spaces
 from warpedit.tuning.drift import fit_drift
 from warpedit.tuning.fading import branch_ends, fade
 from warpedit.tuning.features import Cache, Extractor
-from warpedit.tuning.few_shot import training_logits
+from warpedit.tuning.few_shot import Logits, training_logits
 from warpedit.tuning.kernels import fast_convolutions
 from warpedit.tuning.plan import Plan
 from warpedit.tuning.replay import INVERSION_STEPS, Replay
 from warpedit.tuning.samples import SIDEWAYS, ItemSamples, spread_over_classes
 from warpedit.tuning.training import train_alone, train_beside
-from warpedit.tuning.trial import Gain, Trial, random_ranks
+from warpedit.tuning.trial import Gain, Trial, random_ranks, right_chances
 from warpedit.tuning.weights import shallow_copy
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ _NEARLY_RIGHT = 0.97  # past this accuracy a trial has too few mistakes to show 
 # Later ones.
 _TUNED_DEPTH = 1 / 4  # about the share of a pass that the tuned layers take
 _USUAL_EPOCHS = 3
+_EPOCHS_BESIDE_OWN = 6  # holding a model's own logits makes each step do less
 _BUDGETED_EPOCHS = 8  # the most that a time budget buys
 _HELD_OUT_SHARE = 1 / 5
 _MOST_TRIED = 512  # photos that are taught in a trial, and photos that are tested
@@ -248,7 +249,12 @@ class _LaterSession:
         replay = Replay.inverted(self.reader, self.taught, self.old_vectors, metric)
         photos, epochs = _in_epochs(self.training, count)
         head = self._head(self.features)
-        logits = training_logits(head, self.plan.tuning.cosine_scale)
+        if self._keeps_own_classes:
+            # Beating a thousand old rows would move all vectors one way, which the new rows can do by themselves.
+            logits = self._logits_among_taught(metric)
+            replay = replay.holding_logits(head.readout.weight)
+        else:
+            logits = training_logits(head, self.plan.tuning.cosine_scale)
         spaces = self.before.spaces() if self._needs_masks else {}
         replayed = replay[::2] if self.plan.tune == "warp" else None
         trained = train_beside(self.plan, self.before.backbone, photos, epochs, self.cache, logits, spaces, replayed)
@@ -256,9 +262,11 @@ class _LaterSession:
         baseline = self._chances(head, self.reader.features(self.held_out, 1, "Trying"), self.old_vectors[1::2])
         paying = []
         for candidate in self._candidates(trained, spaces):
-            gain, errors = self._tried(candidate.backbone, replay, baseline)
+            on_new, on_old, errors = self._tried(candidate.backbone, replay, baseline)
+            gain = on_new.blended(on_old, min(1 - self.new_share, _MOST_OLD_SHARE))
             logger.info("Training, with %s, gains %s on held-out inputs.", candidate.choice, gain)
-            if gain.beyond(1):
+            # Every move leaves the stored vectors a little staler than made-up inputs show, so real photos must gain.
+            if on_new.beyond(2) and gain.beyond(1):
                 paying.append((gain, candidate._replace(replay=replay, errors=errors)))
         if not paying:
             return Adaptation(self.before.backbone)
@@ -268,14 +276,30 @@ class _LaterSession:
     @property
     def _needs_masks(self) -> bool:
         """A few classes pull all features toward themselves. Many teach what helps the old ones too."""
-        return self.new_share < _FREE_SHARE or bool(len(self.before.classifier.head.references))
+        return self.new_share < _FREE_SHARE or self._keeps_own_classes
+
+    @property
+    def _keeps_own_classes(self) -> bool:
+        return bool(len(self.before.classifier.head.references))
+
+    def _logits_among_taught(self, head: Head) -> Logits:
+        """From a `head` of the session's classes alone. It has a column for every class, but no other can win."""
+        taught_logits = training_logits(head, self.plan.tuning.cosine_scale)
+        rows = self.taught.labels.unique()
+
+        def logits(features: Tensor) -> Tensor:
+            impossible = torch.full((len(features), len(self.classes)), -math.inf)
+            return impossible.index_copy(1, rows, taught_logits(features))
+
+        return logits
 
     def _affordable(self) -> int:
         """How many photos training may see, once the inversion and three candidates are paid for."""
         inversion = 2 * INVERSION_STEPS * len(self.old_vectors)
         candidate = len(self.taught.labels) + len(self.held_out.labels) + len(self.old_vectors)
         left = self.budget.passes - _TUNED_DEPTH * (inversion + 3 * candidate)
-        epochs = _USUAL_EPOCHS if self.plan.tuning.time_budget is None else _BUDGETED_EPOCHS
+        usual = _EPOCHS_BESIDE_OWN if self._keeps_own_classes else _USUAL_EPOCHS
+        epochs = usual if self.plan.tuning.time_budget is None else _BUDGETED_EPOCHS
         return min(epochs * len(self.training.labels), int(left / _training_cost(_TUNED_DEPTH)))
 
     def _candidates(self, trained: Backbone, spaces: Spaces) -> Iterator[Adaptation]:
@@ -292,8 +316,10 @@ class _LaterSession:
             free = {name: spaces[name].free_part(step.clone()) for name, step in steps.items()}
             yield Adaptation(moved(free, 1), "the whole change under the masks", spaces=spaces)
 
-    def _tried(self, backbone: Backbone, replay: Replay, baseline: tuple[Tensor, Tensor]) -> tuple[Gain, np.ndarray]:
-        """A candidate's gain, and the errors of its drift."""
+    def _tried(
+        self, backbone: Backbone, replay: Replay, baseline: tuple[Tensor, Tensor]
+    ) -> tuple[Gain, Gain, np.ndarray]:
+        """A candidate's gain on the new classes and on the old ones, and the errors of its drift."""
         reader = self.plan.reader(backbone, self.cache)
         features = reader.features(self.taught, 1, "Trying a change")
         made_up = replay.features_under(reader)
@@ -305,7 +331,7 @@ class _LaterSession:
         on_new, on_old = (Gain.of(now - was) for now, was in zip(chances, baseline, strict=True))
         logger.debug("The new classes gain %s, and the old ones %s.", on_new, on_old)
         errors = (old - drift(self.old_vectors))[1::2]
-        return on_new.blended(on_old, min(1 - self.new_share, _MOST_OLD_SHARE)), errors
+        return on_new, on_old, errors
 
     def _head(self, features: Tensor, drift: Drift | None = None) -> Head:
         """Over the old classes, moved by `drift`, and the taught photos, which have these features."""
@@ -318,16 +344,12 @@ class _LaterSession:
     def _chances(self, head: Head, held_out: Tensor, old: np.ndarray) -> tuple[Tensor, Tensor]:
         """The probability of the right class for each held-out photo, and for each vector of an old class.
 
-        That has less noise than a count of mistakes. The scale is fitted here, so mere confidence gains nothing.
+        That has less noise than a count of mistakes.
         """
-        labels = self.held_out.labels.numpy()
-        truth = self.old_truth[1::2]
-        logits = head.logits(np.concatenate([held_out[:, 0].numpy(), old]))
-        scale = fit_scale(logits, np.concatenate([labels, truth.argmax(1)]))
-        new_chances, old_chances = np.split(softmax(scale * logits, axis=1), [len(labels)])
-        on_new = new_chances[np.arange(len(labels)), labels]
-        on_old = (old_chances[:, : truth.shape[1]] * truth).sum(1)
-        return torch.from_numpy(on_new), torch.from_numpy(on_old)
+        new_truth = one_hot(self.held_out.labels.numpy(), len(self.classes))
+        on_new = right_chances(head.logits(held_out[:, 0].numpy()), new_truth)
+        on_old = right_chances(head.logits(old), self.old_truth[1::2])
+        return on_new, on_old
 
 
 def _split(samples: ItemSamples) -> tuple[ItemSamples, ItemSamples]:

@@ -23,6 +23,7 @@ INVERSION_STEPS = 6
 _INVERSION_RATE = 0.3  # of the activations' standard deviation
 _REPLAYED = 12  # with each batch
 _PENALTY = 2.0
+_LOGITS_WEIGHT = 5.0  # of a move in the held logits, beside the same move in the head's metric
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +54,15 @@ class Replay:
             blends = [(a + b) / 2 if a.is_floating_point() else a for a, b in zip(*starts, strict=True)]
             parts.append(_inverted(reader, blends, targets))
         objective = metric.objective()
-        precision = torch.tensor(objective.precision)
-        offsets = torch.from_numpy(vectors - objective.centre)
-        precision /= ((offsets @ precision) * offsets).sum(1).mean().clamp(min=1e-30)
+        precision = _relative(torch.tensor(objective.precision), torch.from_numpy(vectors - objective.centre))
         replay = cls([torch.cat(tensors) for tensors in zip(*parts, strict=True)], torch.from_numpy(vectors), precision)
         return replace(replay, features=replay.features_under(reader))
+
+    def holding_logits(self, weight: np.ndarray) -> Self:
+        """With a move counted also by how much it changes the logits of a layer with this `weight` (classes, width)."""
+        rows = torch.from_numpy(weight - weight.mean(0))
+        precision = _relative(rows.T @ rows, self.features - self.features.mean(0))
+        return replace(self, precision=self.precision + _LOGITS_WEIGHT * precision)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -86,6 +91,11 @@ class Replay:
         """On how far these inputs have moved, if `features` are theirs now."""
         moves = features - self.features
         return _PENALTY * ((moves @ self.precision) * moves).sum(1).mean()
+
+
+def _relative(precision: Tensor, offsets: Tensor) -> Tensor:
+    """The metric `precision`, scaled so that `offsets` (count, width) have a mean square of one in it."""
+    return precision / ((offsets @ precision) * offsets).sum(1).mean().clamp(min=1e-30)
 
 
 @torch.enable_grad()

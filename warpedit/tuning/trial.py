@@ -6,10 +6,12 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import softmax
 from torch import Tensor
 
 from warpedit.catalogue.examples import ranks_in_class
 from warpedit.catalogue.heads import WhitenedHead
+from warpedit.catalogue.heads.statistics import fit_scale
 from warpedit.records import LARGE_SESSION
 from warpedit.tuning.samples import spread_over_classes
 
@@ -145,6 +147,21 @@ def classes_with_no_up(labels: Tensor, upright: Tensor, sideways: Tensor) -> set
         if pairs and (its.sum(0).square().sum() - its.square().sum()) / pairs < _MOST_AGREEMENT:
             found.add(label)
     return found
+
+
+def right_chances(logits: np.ndarray, truth: np.ndarray) -> Tensor:
+    """The probability that `logits` (count, classes) give to each input's true class.
+
+    The logits are first scaled to fit these very inputs, so that neither mere confidence nor a change in how well
+    other inputs are answered counts as a gain.
+
+    Args:
+        logits: (count, classes).
+        truth: (count, up to as many classes): the probability that each class is the true one.
+    """
+    likely_labels = torch.multinomial(torch.from_numpy(truth), 1, generator=torch.Generator().manual_seed(0))
+    chances = softmax(fit_scale(logits, likely_labels[:, 0].numpy()) * logits, axis=1)
+    return torch.from_numpy((chances[:, : truth.shape[1]] * truth).sum(1))
 
 
 def random_ranks(labels: Tensor, generator: torch.Generator) -> Tensor:
