@@ -65,7 +65,7 @@ def test_no_scored_prompt_is_protected(task, tmp_path):
     assert trained["test"]["kl"] > 1e-6
     protected = [facts.tokenizer.decode(ids) for batch in facts.old for ids in batch["input_ids"]]
     lookalikes = {f"l{number} is" for number in range(20)}
-    held = {prompt for prompt in lookalikes if any(f">{prompt}" in text for text in protected)}
+    held = {prompt for prompt in lookalikes if any(text.startswith(prompt) for text in protected)}
     assert len(held) == 20 - 4 - 4  # all but those of the two splits
     assert held.isdisjoint(record["locality_prompt"] for record in facts.taught)
 

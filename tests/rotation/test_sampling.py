@@ -6,6 +6,8 @@ from torch.testing import assert_close
 from tests.builders import tiny_timm
 from tests.rotation.cases import language_model, letter_tokenizer, protected
 from warpedit import WarpeditError, rotation_summary, sample_inputs
+from warpedit.rotation.texts import encode_text
+from warpedit.rotation.writing import Writer
 
 
 def texts(*args, **kwargs):
@@ -18,14 +20,30 @@ def test_samples_follow_the_model_whatever_its_generation_config(kind):
     model = language_model(kind)
     model.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(model.lm_head.weight))
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=3.0)
-    drawn = texts(model, 1000, 6)
-    assert drawn.shape == (1000, 6)
-    assert not drawn[:, 0].any()
+    drawn = torch.tensor([[0, *tokens] for tokens in Writer(model).write([[0]] * 1000, 5, "Writing")])
     # Under the distribution that drew them, tokens are as surprising as its entropy says, at every position.
     logs = model(drawn).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -logs.gather(2, drawn[:, 1:, None])[..., 0], -(logs.exp() * logs).sum(-1)
     assert_close(surprise.mean(0), entropy.mean(0), rtol=0, atol=0.12)
     assert 0.5 < entropy.mean() < 3
+
+
+def test_half_of_the_texts_have_no_start_token_and_none_is_one_token_over_and_over():
+    model = language_model("gpt2")
+    model.lm_head = torch.nn.Linear(model.lm_head.in_features, model.lm_head.out_features)
+    model.lm_head.bias.data[[0, 7]] = torch.tensor([-50.0, 50.0])
+    drawn = texts(model, 10, 9)
+    assert drawn.shape == (10, 9)
+    assert (drawn[:, 0] == 0).sum() == 5
+    assert (drawn == 7).unfold(1, 3, 1).sum(2).max() == 2
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_a_text_is_taught_as_the_tokenizer_gives_it(adds_start):
+    tokenizer = letter_tokenizer()
+    tokenizer.add_bos_token = adds_start
+    assert encode_text(tokenizer, "Zorb is") == tokenizer.encode("Zorb is")
+    assert (encode_text(tokenizer, "Zorb is")[0] == tokenizer.bos_token_id) == adds_start
 
 
 def test_sampling_is_seeded_apart_from_the_callers_state_and_feeds_the_transform():

@@ -71,11 +71,23 @@ def sample_inputs(
 
 
 def own_inputs(writer: Writer, count: int, length: int) -> list[Tokens]:
-    """Chats if the model has a chat template. Otherwise texts, where one that ends runs on into the next."""
-    if not is_chat_model(writer.tokenizer):
-        start = [writer.start_token]
-        written = writer.write([start] * count, length - 1, "Writing texts")
-        return [Tokens(start + tokens, start + tokens) for tokens in written]
+    """Chats if the model has a chat template, and otherwise texts."""
+    return _own_chats(writer, count, length) if is_chat_model(writer.tokenizer) else _own_texts(writer, count, length)
+
+
+def _own_texts(writer: Writer, count: int, length: int) -> list[Tokens]:
+    """One that ends runs on into the next.
+
+    Every other text loses its start token. Many tokenizers add none, and if all protected texts had one, training could
+    keep those and change every real input.
+    """
+    start = [writer.start_token]
+    written = writer.write([start] * count, length, "Writing texts", loops=False)
+    texts = [(tokens if number % 2 else start + tokens)[:length] for number, tokens in enumerate(written)]
+    return [Tokens(text, text) for text in texts]
+
+
+def _own_chats(writer: Writer, count: int, length: int) -> list[Tokens]:
     tokenizer = writer.tokenizer
     opening = tokenizer.encode(around_question(tokenizer)[0], add_special_tokens=False) or [writer.start_token]
     question_length = max(1, length // 3)

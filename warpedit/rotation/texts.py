@@ -105,8 +105,8 @@ def is_chat_model(tokenizer: Any) -> bool:
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
-    """With a start token, so that the first word is predicted too, and is read as any other word is."""
-    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    """With a start token only if the tokenizer adds one, so that a model learns from the tokens it is later given."""
+    start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
     return start + tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 

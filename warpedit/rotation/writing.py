@@ -70,11 +70,19 @@ class Writer:
         return int(torch.randint(limit, (), generator=self.generator))
 
     def write(
-        self, prompts: Sequence[list[int]], length: int, task: str, *, greedy: bool = False, ends: Collection[int] = ()
+        self,
+        prompts: Sequence[list[int]],
+        length: int,
+        task: str,
+        *,
+        greedy: bool = False,
+        ends: Collection[int] = (),
+        loops: bool = True,
     ) -> list[list[int]]:
         """At most `length` tokens after each prompt, up to and including the first of `ends`.
 
         They are the likeliest tokens if `greedy`, and are otherwise drawn at temperature 1. `task` names the progress.
+        Without `loops` no token comes three times in a row. A small model may otherwise fill a text with line breaks.
         """
         if not prompts:
             return []
@@ -88,12 +96,14 @@ class Writer:
         with torch.no_grad(), evaluating(self.model):
             for rows in track(order.split(together), task):
                 some = [prompts[row] for row in rows]
-                for row, tokens in zip(rows, self._continue(some, chances[rows], greedy, ends), strict=True):
+                for row, tokens in zip(rows, self._continue(some, chances[rows], greedy, ends, loops), strict=True):
                     stop = next((index + 1 for index, token in enumerate(tokens) if token in ends), None)
                     written[row] = tokens[:stop]
         return written
 
-    def _continue(self, prompts: list[list[int]], chances: Tensor, greedy: bool, ends: Collection[int]) -> list[list]:
+    def _continue(
+        self, prompts: list[list[int]], chances: Tensor, greedy: bool, ends: Collection[int], loops: bool
+    ) -> list[list[int]]:
         device = device_of(self.model)
         rows = [torch.tensor(prompt, device=device) for prompt in prompts]
         tokens = pad_sequence(rows, batch_first=True, padding_side="left")
@@ -103,6 +113,9 @@ class Writer:
         cache: dict[str, Any] = {}
         for chance in chances.T[: self.longest - start].to(device):
             logits, cache = self._next_logits(tokens, mask, cache)
+            if not loops and tokens.shape[1] > 1:
+                doubled = tokens[:, -1] == tokens[:, -2]
+                logits[doubled, tokens[doubled, -1]] = -torch.inf
             chosen = logits.argmax(1, keepdim=True) if greedy else quantiles(logits, chance[:, None])
             tokens = torch.cat([tokens, chosen], dim=1)
             mask = torch.cat([mask, torch.ones_like(chosen)], dim=1)
