@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from recipes.measure import choosing, features
-from recipes.measure.photos import backbones, class_names, head_constants, heads, own_classes
+from recipes.measure.photos import backbones, class_names, head_constants, own_classes
 from tests.builders import photos
 from tests.encoders.test_class_names import saved
 
@@ -35,9 +35,8 @@ def model(model_folder, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
-    for module in (own_classes, head_constants, heads):
-        monkeypatch.setattr(module, "draws", lambda final: range(1))
     for module in (own_classes, head_constants):
+        monkeypatch.setattr(module, "draws", lambda final: range(1))
         monkeypatch.setattr(module, "TENS", {"grocery": " ".join(NAMES[:10])})
 
 
@@ -65,12 +64,6 @@ def test_backbones(data, model_folder, tmp_path):
     ((_, five, one, views, cost, _),) = cells(backbones.measure(data, tmp_path, [str(model_folder)], draws=1, every=1))
     assert min(float(five), float(one)) > 100 / len(NAMES)
     assert (views, cost) == ("6", "1.0×")
-
-
-def test_heads(data, model):
-    rows = cells(heads.measure(data, model, {"grocery": 8}))
-    assert [row[1] for row in rows] == list(heads.HEADS)
-    assert all(float(row[2].split()[0]) > 100 / len(NAMES) for row in rows)
 
 
 def test_head_constants(data, model, monkeypatch):
