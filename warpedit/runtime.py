@@ -92,7 +92,7 @@ class _ExactFlags:
         matmul = torch.backends.cuda.matmul
         if not hasattr(cudnn, "conv"):
             return [(cudnn, "allow_tf32", False), (matmul, "allow_tf32", False)]
-        owners = (torch.backends, cudnn.conv, cudnn.rnn, matmul)  # type: ignore[attr-defined]
+        owners = (torch.backends, cudnn.conv, cudnn.rnn, matmul)
         return [(cudnn, "allow_tf32", False), *((owner, "fp32_precision", "ieee") for owner in owners)]
 
     @staticmethod

@@ -33,7 +33,8 @@ class CatalogueClassifier(ClassifierMixin, BaseEstimator):
             X: (count, width).
             y: (count,): the label of each.
         """
-        vars(self).pop("catalogue_", None)
+        if hasattr(self, "catalogue_"):
+            del self.catalogue_
         return self.partial_fit(X, y)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:

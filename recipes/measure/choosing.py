@@ -32,7 +32,7 @@ def accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float((scores.argmax(1) == labels).mean())
 
 
-def over_draws(figures: list[list[float]]) -> str:
+def over_draws(figures: list[list[float]] | np.ndarray) -> str:
     """Cells of a Markdown table: each column's mean and standard deviation."""
     columns = np.array(figures, dtype=float).T
     cells = (f"{one.mean():.1f} ± {one.std(ddof=len(one) > 1):.1f}" for one in columns)

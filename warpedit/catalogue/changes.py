@@ -6,6 +6,7 @@ failure at any point needs no undoing.
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,8 @@ _MOST_HELD_OUT_LOGITS = 50_000_000  # inputs × classes
 _VIEW_BUDGET = 4000
 
 
-class Edit(NamedTuple):
+@dataclass(frozen=True)
+class Edit:
     """What a correction did."""
 
     classifier: Classifier

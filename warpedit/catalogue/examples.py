@@ -243,7 +243,7 @@ class Examples:
     def with_digests(self, digests: Collection[str]) -> list[Example]:
         """The inputs that have these hashes and are not forgotten."""
         same = {digest: digest for digest in digests}
-        found = {}
+        found: dict[int, str] = {}
         for start, block in zip(self._starts.tolist(), self.blocks, strict=False):
             wanted = {rehash(digest): digest for digest in digests} if block.rehashed else same
             for key in block.rows_by_digest.keys() & wanted.keys():

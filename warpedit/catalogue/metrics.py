@@ -33,7 +33,9 @@ def scores(classes: Classes, predicted: np.ndarray, labels: np.ndarray) -> Score
         "base_accuracy": old,
         "novel_accuracy": new,
         "harmonic_mean": None if old is None or new is None else 2 * old * new / (old + new or 1),
-        "per_class": {classes.unique_name(row): float(hits[row] / counts[row]) for row in np.flatnonzero(counts)},
+        "per_class": {
+            classes.unique_name(row): float(hits[row] / counts[row]) for row in np.flatnonzero(counts).tolist()
+        },
     }
 
 

@@ -124,7 +124,7 @@ def calibrated(classifier: Classifier, reject_rate: float, session: int) -> tupl
 def unpooled(classifier: Classifier) -> list[str]:
     """What an export of the detector would reveal a single input of: classes by name, and negatives in words."""
     classes = classifier.classes
-    names = [classes.unique_name(row) for row in np.flatnonzero(classes.counts == 1)]
+    names = [classes.unique_name(row) for row in np.flatnonzero(classes.counts == 1).tolist()]
     rows, counts = np.unique(classifier.negative_inputs()[1], return_counts=True)
     for row in rows[counts == 1]:
         names.append("the one negative" if row < 0 else f"the one negative of {classes.unique_name(row)}")

@@ -88,7 +88,7 @@ def with_flags(message: str, commands: Mapping[str, Any], running: str | None) -
         spellings |= _spellings(command, "option")
     for name in commands:
         spellings.pop(name, None)
-    if running in commands:
+    if running and running in commands:
         spellings |= _spellings(commands[running], "argument")
         spellings |= _spellings(commands[running], "option")
 

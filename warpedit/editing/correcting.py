@@ -84,7 +84,7 @@ def selected(version: Version, wanted: Any) -> changes.Selection:
     classifier = version.classifier
     ids, inputs = named(version, wanted)
     held = {one.digest for one in changes.selected(classifier, (), inputs).all}
-    missing = {}  # what the user called it, and its id
+    missing: dict[str, str] = {}  # what the user called it, and its id
     for digest, item in inputs.items():
         if digest not in held:
             alike = _negatives_like(version, item)
@@ -114,7 +114,7 @@ def named(version: Version, wanted: Any) -> tuple[list[str], dict[str, Item]]:
     """The ids among `wanted`, and the inputs by their hashes."""
     kind = version.backbone.kind
     ids = []
-    inputs = {}
+    inputs: dict[str, Item] = {}
     for given in wanted if isinstance(wanted, (list, tuple, set, frozenset, Iterator)) else [wanted]:
         given = given["id"] if isinstance(given, Mapping) and "id" in given else given
         if isinstance(given, str) and (

@@ -59,7 +59,8 @@ def default_session(model: str, base: list[Item], shots: list[Item]) -> float:
 
 def paper_session(model: str, base: list[Item], shots: list[Item], names: list[str]) -> float:
     backbone = load_backbone(model)
-    settings = PAPER_TUNING.model_dump(exclude_unset=True) | {"layers": _STAGES, "precision": "float32"}
+    settings = PAPER_TUNING.model_dump(exclude_unset=True)
+    settings.update(layers=_STAGES, precision="float32")
     trainer = SessionTrainer(backbone, head="prototype", device="cpu", **settings)
     trainer.fit_base([batch_of(base, names, backbone)])
     return cpu_seconds(lambda: trainer.fit_session([batch_of(shots, names, backbone)]))

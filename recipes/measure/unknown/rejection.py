@@ -118,8 +118,8 @@ def trials(data: Path, features: Features, case: Case, final: bool = True, light
         classes = Classes().with_classes(names, 1)
         block = Block.of(vectors, classes.ids[rows], 1, founding=not case.shots)
         classifier = changes.taught(Classifier(HeadSpec("whitened")), classes, block)
-        halves = [Block.of(inputs[half], classes.ids[labels[half]], 2) for half in (known[::2], known[1::2])]
-        yield Trial(classifier, *halves, unrelated, unseen[NEGATIVES:], unseen[:NEGATIVES])
+        held_out, scored = (Block.of(inputs[half], classes.ids[labels[half]], 2) for half in (known[::2], known[1::2]))
+        yield Trial(classifier, held_out, scored, unrelated, unseen[NEGATIVES:], unseen[:NEGATIVES])
 
 
 def figures(trial: Trial) -> list[float]:

@@ -266,7 +266,7 @@ def _chosen_settings(
         for (row, column), peak in np.ndenumerate(peaks):
             gain = gains[column, peak]
             settings = Settings(beta, gammas[row], *(balance or (weights[column] * gain**2, 1 / gain)))
-            tried.append((settings, scores[row, column, peak]))
+            tried.append((settings, float(scores[row, column, peak])))
     return first_as_good(tried, len(rehearsals[0].truth) if rehearsals else 1)
 
 

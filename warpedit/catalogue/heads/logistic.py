@@ -56,7 +56,7 @@ class LogisticHead(WhitenedHead):
 
     @classmethod
     def empty(cls, width: int) -> Self:
-        whitened = vars(WhitenedHead.empty(width)) | {"shrinkage": _SHRINKAGE}
+        whitened: dict[str, Any] = vars(WhitenedHead.empty(width)) | {"shrinkage": _SHRINKAGE}
         return cls(**whitened, points=np.zeros((0, width), np.float32), owners=np.zeros(0, np.int64))
 
     @classmethod
