@@ -27,15 +27,14 @@ def scores(classes: Classes, predicted: np.ndarray, labels: np.ndarray) -> Score
     new = float(right[~base].mean()) if not base.all() else None
     hits = np.bincount(labels, right)
     counts = np.bincount(labels)
+    tested = np.flatnonzero(counts).tolist()
     return {
         "count": len(labels),
         "accuracy": float(right.mean()),
         "base_accuracy": old,
         "novel_accuracy": new,
         "harmonic_mean": None if old is None or new is None else 2 * old * new / (old + new or 1),
-        "per_class": {
-            classes.unique_name(row): float(hits[row] / counts[row]) for row in np.flatnonzero(counts).tolist()
-        },
+        "per_class": {classes.unique_name(row): float(hits[row] / counts[row]) for row in tested},
     }
 
 
