@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
+from python_multipart.exceptions import FormParserError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
@@ -96,6 +97,8 @@ async def _form(request: Request, max_files: int = MAX_INPUTS) -> FormData:
         if error.detail.startswith("Too many"):
             raise _too_many() from error
         raise
+    except FormParserError as error:  # older versions of Starlette let it through
+        raise HTTPException(400, f"The form cannot be read: {error}") from error
 
 
 def _from_form(form: FormData, kind: str, json: type[Inputs]) -> Upload:
