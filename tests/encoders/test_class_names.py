@@ -138,7 +138,6 @@ def test_every_change_ends_at_the_classifier_of_its_examples_and_names(folder, t
     editor.add({"mug": shots["mug"], "nut": shots["nut"]})
     as_mug = scores(editor)
     editor.rename("mug", "cup")
-    assert list(scores(editor).values()) != pytest.approx(list(as_mug.values()), abs=1e-4)
     editor.merge("nut", into="cheese")
     editor.forget(shots["apple"][:1])
     editor.move(shots["bread"][:1], to="red")

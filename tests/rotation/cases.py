@@ -93,7 +93,15 @@ CASES = {
     "vit": Case(lambda: tiny_timm("test_vit", CLASSES, img_size=32), (3, 32, 32), ["blocks.5.attn"]),
 }
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+def each_of(kinds):
+    sees_attention = hasattr(torch.overrides, "redispatch_function")
+    needs_it = pytest.mark.skipif(not sees_attention, reason="this torch hides the layers inside MultiheadAttention")
+    cases = [pytest.param(CASES[kind], id=kind, marks=[needs_it] if kind == "attention" else []) for kind in kinds]
+    return pytest.mark.parametrize("case", cases)
+
+
+every_case = each_of(CASES)
 
 
 def train(model, batches, optimizer):

@@ -18,7 +18,8 @@ from tests.rotation.test_adapter import adapter_of, fit
 from warpedit import WarpeditError, forgetting_report, protect_adapter, sample_inputs
 
 OLD = [{"input_ids": ids} for ids in TEXTS[0]["input_ids"].split(2)]
-ROWS = [{"input_ids": ids, "labels": ids} for ids in TEXTS[1]["input_ids"]]
+# Nothing predicts the first token. Some versions of the Trainer would count its label in the mean all the same.
+ROWS = [{"input_ids": ids, "labels": ids.index_fill(0, torch.tensor(0), -100)} for ids in TEXTS[1]["input_ids"]]
 SETTINGS = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 6, "save_strategy": "no"}
 SETTINGS |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "bf16": False}
 

@@ -11,13 +11,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.builders import contents, tiny_timm
-from tests.rotation.cases import CASES, IMAGES, TEXTS, language_model, masks, protected, train, tuned
+from tests.rotation.cases import CASES, IMAGES, TEXTS, each_of, language_model, masks, protected, train, tuned
 from tests.store.hub_standin import Repo
 from warpedit import WarpeditError, fold_model, load_rotation, protect, rotate_model, rotation_summary, save_rotation
 
 LINEAR = CASES["linear"]
 KINDS = ["grouped", "transformers-conv1d", "attention", "resnet"]
-every_kind = pytest.mark.parametrize("case", [CASES[kind] for kind in KINDS], ids=KINDS)
+every_kind = each_of(KINDS)
 
 
 @pytest.fixture

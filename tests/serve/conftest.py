@@ -138,7 +138,7 @@ def visit(browser, serve):
     def open_page(client, path="/", script="", **options):
         contexts.append(browser.new_context(reduced_motion="reduce", **options))
         page = contexts[-1].new_page()
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         page.on("request", lambda request: client.url in request.url or faults.append(request.url))
         page.on("dialog", lambda dialog: dialog.accept())
