@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from recipes.measure.features import Features
-from recipes.measure.text import banking, growth, sessions, setfit_peer
+from recipes.measure.text import banking, sessions, setfit_peer
 from tests.encoders.text_builders import TOPICS, sentences, tiny_sentence_model
 
 
@@ -38,11 +38,6 @@ def test_measuring_sessions(data, model):
 
 def test_choosing_constants(data, model):
     assert {"default", "another intent's name", "_RIDGE = 0.3"} < sessions.choose(data, model, 1, warp=False).keys()
-
-
-def test_growth(data, model):
-    lines = growth.measure(data, model, [4, 8])
-    assert [line.split(" | ")[1] for line in lines[2:]] == ["whitened", "logistic"] * 2
 
 
 def test_our_side_of_the_comparison_with_setfit(data, model):

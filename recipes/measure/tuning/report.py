@@ -48,9 +48,10 @@ def table(runs: Runs) -> str:
 
 
 def plot(runs: Runs, path: Path) -> None:
-    """Of the protocol that was run with the most methods."""
+    """Of the protocol that was run with the most methods, over the draws that all of those have."""
     (protocol, size), methods = max(grouped(runs).items(), key=lambda group: len(group[1]))
-    accuracies = [100 * mean(run["accuracy"] for run in draws) for draws in methods.values()]
+    shared = min(map(len, methods.values()))
+    accuracies = [100 * mean(run["accuracy"] for run in draws if run["draw"] < shared) for draws in methods.values()]
     figure = Figure(figsize=(7, 2.8), layout="constrained")
     axes = figure.subplots()
     colours = ["#2563eb" if method == "tuned" else "#9ca3af" for method in methods]
@@ -72,8 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", type=Path)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--validate", action="store_true", help="Show the runs on held-out training photos.")
     options = parser.parse_args(arguments)
-    runs = read_runs(options.runs)
+    runs = [run for run in read_runs(options.runs) if run["validate"] == options.validate]
     if not runs:
         parser.error(f"{options.runs} has no results. Run recipes.measure.tuning.growth first.")
     print(table(runs))
