@@ -19,7 +19,29 @@ from recipes.measure.forgetting.task import SPLITS, Task
 TASKS = {"style": Style, "facts": Facts, "facts-with-prompts": FactsWithPrompts, "chat": Chat, "groceries": Groceries}
 
 # Each run is "method rate" or "method rate strength".
-RUNS = {name: ["lora 2e-3", "anchor 2e-3 2", "protect_adapter 8e-3 2"] for name in TASKS}
+RUNS = {
+    "style": [
+        "lora 2e-3",
+        "lora 4e-3",
+        "anchor 2e-3 5",
+        "protect_adapter 2.5e-3 6",
+        "protect_adapter 4e-3 5",
+        "protect_adapter 6e-3 2",
+    ],
+    "facts": ["lora 1e-3", "protect_adapter 8e-3 4"],
+    "facts-with-prompts": ["lora 1e-3", "anchor 2e-3 4", "protect_adapter 3e-3 8", "protect_adapter 8e-3 4"],
+    "chat": ["lora 1e-3", "anchor 2e-3 4", "protect_adapter 6e-3 4"],
+    "groceries": [
+        "lora 1e-3",
+        "lora 3e-3",
+        "replay 1e-3 1",
+        "anchor 1e-3 2",
+        "anchor 3e-3 2",
+        "protect 3e-4",
+        "protect 2e-3",
+        "protect_adapter 4e-3 2",
+    ],
+}
 
 
 def sweep(name: str, task: Task, runs: Iterable[str], log: Path) -> None:
