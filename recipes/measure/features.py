@@ -48,10 +48,8 @@ class Split:
         if prose.is_file():
             parts = (part for line in prose.read_text("utf-8").splitlines() for part in line.split(" . "))
             self.items = [Item(name, holding(f"{part.strip()} ."), kind="text") for part in parts if _plain(part)]
-            self.label_order = [""]
         else:
             found = read_items(prose.with_suffix(".parquet"), kind="text" if name == "banking77" else "image")
-            self.label_order = found.names
             self.items = sorted(found.items, key=lambda item: int(item.origin.rpartition(" row ")[2]))
         self.rows: dict[str, list[int]] = defaultdict(list)
         for row, item in enumerate(self.items):
