@@ -20,8 +20,11 @@ from warpedit.store.workspace import Workspace
 FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/format-*/*/warpedit.json"))
 FORMAT_1 = [path for path in FIXTURES if path.parent.name == "format-1"]
 FORMAT_3 = [path for path in FIXTURES if path.parent.name == "format-3"]
-# An older torch than the fixtures' rounds a bilinear resize differently, which a tiny random model magnifies.
-SLACK = 1 if torch.__version__ >= "2.14" else 10
+
+
+def slack(fixture):
+    """An older torch rounds a bilinear resize differently, which the tiny random ViT of one fixture magnifies."""
+    return 10 if fixture.name == "transformers" and torch.__version__ < "2.14" else 1
 
 
 def test_there_is_a_fixture_for_each_head():
@@ -35,7 +38,7 @@ def test_a_released_workspace_opens_and_continues(tmp_path, fixture):
     editor = warpedit.Editor.load(work)
     assert editor.classes() == expected["classes"]
     for answer, scores in zip(editor.predict(PROBES, top=999), expected["scores"], strict=True):
-        assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(scores, abs=2e-3 * SLACK)
+        assert {one["label"]: one["score"] for one in answer["top"]} == pytest.approx(scores, abs=2e-3 * slack(fixture))
     report = editor.add(photos(["nut"]) | {"Café": [photo("mug", 0), photo("mug", 7)]})
     assert (report["skipped"], [one["examples"] for one in report["classes"]]) == (1, [4, 5])
     editor.rollback(1)
@@ -60,7 +63,7 @@ def test_every_session_of_format_1_keeps_its_answers(tmp_path, fixture):
         assert editor.classes() == session["classes"]
         for ours, theirs in zip(editor.predict(PROBES, top=99), session["answers"], strict=True):
             assert ours["label"] == theirs["label"]
-            assert _by_id(ours) == pytest.approx(_by_id(theirs), abs=5e-4 * SLACK)
+            assert _by_id(ours) == pytest.approx(_by_id(theirs), abs=5e-4 * slack(fixture))
 
 
 @pytest.mark.parametrize("fixture", FORMAT_3, ids=lambda path: path.name)
@@ -75,8 +78,10 @@ def test_every_session_of_format_3_keeps_its_answers(fixture):
         if not session["answers"] or read_index(workspace, workspace.session(number)).refit:
             continue
         for ours, theirs in zip(editor.predict(PROBES, top=999), session["answers"], strict=True):
-            assert ours["familiarity"] == pytest.approx(theirs["familiarity"], abs=5e-3 * SLACK)
-            assert {key: _by_id(ours)[key] for key in _by_id(theirs)} == pytest.approx(_by_id(theirs), abs=2e-3 * SLACK)
+            assert ours["familiarity"] == pytest.approx(theirs["familiarity"], abs=5e-3 * slack(fixture))
+            assert {key: _by_id(ours)[key] for key in _by_id(theirs)} == pytest.approx(
+                _by_id(theirs), abs=2e-3 * slack(fixture)
+            )
 
 
 def _by_id(answer):

@@ -134,10 +134,20 @@ def test_every_change_ends_at_the_classifier_of_its_examples_and_names(folder, t
 
     editor, read, reading = Editor.load(work), [], TextTower.__call__
     assert scores(editor) == first
-    monkeypatch.setattr(TextTower, "__call__", lambda self, names: read.extend(names) or reading(self, names))
+    means = {name: editor.embed(some).mean(0) for name, some in shots.items()}
+    telling = torch.tensor(normalized(means["mug"] - np.mean(list(means.values()), axis=0)))
+
+    def read_names(tower, names):
+        """A name counts only if its photos bear it out, which a random tower's does by chance. So "mug" is made to."""
+        read.extend(names)
+        vectors = reading(tower, names)
+        return torch.stack([telling if name == "mug" else one for name, one in zip(names, vectors, strict=True)])
+
+    monkeypatch.setattr(TextTower, "__call__", read_names)
     editor.add({"mug": shots["mug"], "nut": shots["nut"]})
     as_mug = scores(editor)
     editor.rename("mug", "cup")
+    assert list(scores(editor).values()) != pytest.approx(list(as_mug.values()), abs=1e-4)
     editor.merge("nut", into="cheese")
     editor.forget(shots["apple"][:1])
     editor.move(shots["bread"][:1], to="red")
